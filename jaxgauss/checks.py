@@ -1,0 +1,167 @@
+"""Turning what users pass into arrays, and saying clearly what is wrong with it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_SHOWN = 5
+
+
+class CoordinateError(ValueError, IndexError):
+    """A list of coordinates that does not suit the Gaussian."""
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether any of `values` is under a JAX transformation, and so cannot be looked at."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A JAX or NumPy array of real numbers, in the precision that it came in."""
+    if isinstance(value, Array):
+        array = value
+    elif isinstance(value, list | tuple) and value and is_traced(value[0], value[-1]):
+        array = jnp.asarray(value)
+    else:
+        try:
+            array = np.asanyarray(value)
+            if array.dtype == object and value is not None:
+                array = np.asarray(value, dtype=float)
+        except jax.errors.TracerArrayConversionError:
+            array = jnp.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
+        raise TypeError(f"{name} must hold real numbers, but its type is {array.dtype}")
+    if isinstance(array, np.ma.MaskedArray):
+        array = np.where(np.ma.getmaskarray(array), np.nan, array.data)
+    return np.asarray(array) if isinstance(array, np.ndarray) else array
+
+
+def float_type(values: Sequence[Any], arrays: Sequence[Any], *others: Any) -> np.dtype:
+    """The widest floating-point type among `others` and the arrays, and at least float32.
+
+    Python numbers, lists and integer arrays adopt it. If nothing sets it, it is JAX's default.
+    """
+    types = [
+        array.dtype
+        for value, array in zip(values, arrays, strict=True)
+        if jnp.issubdtype(array.dtype, jnp.floating)
+        and not isinstance(value, float | list | tuple)
+        and not getattr(value, "weak_type", False)
+    ]
+    sizes = [np.dtype(dtype).itemsize for dtype in [*types, *others]]
+    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
+
+
+def as_floats(*others: Any, **named: Any) -> list[Array]:
+    """The named values as arrays of one floating-point type, no narrower than any in `others`."""
+    arrays = [as_array(name, value) for name, value in named.items()]
+    dtype = float_type(list(named.values()), arrays, *others)
+    return [cast(array, dtype) for array in arrays]
+
+
+def cast(array: Any, dtype: np.dtype) -> Array:
+    if isinstance(array, np.ndarray):
+        return np.asarray(array, dtype)  # pyright: ignore[reportReturnType]
+    return array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
+
+
+def as_vector(name: str, array: Array, size: int, advice: str = "") -> Array:
+    """`array`, which must be (..., size). A number serves as a vector of length one."""
+    if array.ndim == 0 and size == 1:
+        return array[None]
+    if array.shape[-1:] != (size,):
+        raise ValueError(
+            f"{name} must have shape (..., {size}), but has shape {array.shape}{advice}"
+        )
+    return array
+
+
+def square_size(name: str, array: Array) -> int:
+    if array.ndim < 2 or array.shape[-1] != array.shape[-2] or array.shape[-1] == 0:
+        raise ValueError(
+            f"{name} must have shape (..., p, p) with p at least 1, but has shape {array.shape};"
+            " for variances use Gaussian.diagonal or Gaussian.isotropic"
+        )
+    return array.shape[-1]
+
+
+def map_rows(name: str, matrix: Array, size: int) -> int:
+    """The number of rows q of a linear map, which must be (..., q, size)."""
+    if matrix.ndim < 2 or matrix.shape[-1] != size or matrix.shape[-2] == 0:
+        raise ValueError(
+            f"{name} must have shape (..., q, {size}) with q at least 1, but has shape"
+            f" {matrix.shape}; give it one row for each output and one column for each coordinate"
+        )
+    return matrix.shape[-2]
+
+
+def batch_shape(advice: str = "", **shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The broadcast of the named batch shapes."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(f"the batch shapes do not broadcast: {listed}{advice}") from None
+
+
+def option(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+
+
+def coordinates(indices: Any, size: int) -> tuple[int, ...]:
+    """Distinct positions in range(size), from integers, a slice or a boolean mask."""
+    if isinstance(indices, slice):
+        return tuple(range(size)[indices])
+    if is_traced(indices):
+        raise TypeError(
+            "indices set the result's shape, so they cannot be traced;"
+            " pass a list or a NumPy array, or mark the argument static"
+        )
+    array = np.atleast_1d(np.asarray(indices))
+    if array.dtype == bool and array.shape == (size,):
+        return tuple(np.flatnonzero(array).tolist())
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(
+            f"indices must be a list of integers or a mask of length {size}, but are {indices!r}"
+        )
+    listed = array.tolist()
+    if outside := [index for index in listed if not -size <= index < size]:
+        raise CoordinateError(
+            f"indices {outside[:_SHOWN]} are out of range for a Gaussian of dimension {size}"
+        )
+    chosen = tuple(index % size for index in listed)
+    if len(set(chosen)) < len(chosen):
+        raise CoordinateError(f"indices must be distinct, but {listed} repeats a coordinate")
+    return chosen
+
+
+def positions(mask: Any) -> str:
+    """Words for where `mask` is true, such as " at batch positions 1, 4". Empty without a batch."""
+    mask = np.asarray(mask)
+    if mask.ndim == 0:
+        return ""
+    found = np.argwhere(mask)
+    shown = ", ".join(
+        str(row[0] if len(row) == 1 else tuple(row)) for row in found[:_SHOWN].tolist()
+    )
+    more = f" and {len(found) - _SHOWN:,} more" if len(found) > _SHOWN else ""
+    return f" at batch position{'s' * (len(found) > 1)} {shown}{more}"
+
+
+def refuse(name: str, causes: dict[str, Any]) -> None:
+    """Raise if any of the masks in `causes` is true, giving each position its first cause only."""
+    explained, faults = np.False_, []
+    for cause, mask in causes.items():
+        mask = np.asarray(mask) & ~explained
+        explained = explained | mask
+        if mask.any():
+            faults.append(cause + positions(mask))
+    if faults:
+        raise ValueError(f"{name} " + ", and ".join(faults))

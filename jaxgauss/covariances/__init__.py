@@ -1,0 +1,8 @@
+"""One file per covariance structure, behind the interface in `base`."""
+
+from jaxgauss.covariances.base import Covariance, check_dense
+from jaxgauss.covariances.diagonal import Diagonal
+from jaxgauss.covariances.full import Full
+from jaxgauss.covariances.isotropic import Isotropic
+
+__all__ = ["Covariance", "Diagonal", "Full", "Isotropic", "check_dense"]

@@ -1,0 +1,84 @@
+"""What a covariance structure supplies, and what follows from that."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgauss.kernels import density, factor, routes, spectrum
+
+
+def check_dense(size: int) -> None:
+    if size > routes.DENSE_SIZE:
+        raise ValueError(
+            f"a dense covariance of dimension {size:,} is above the limit of {routes.DENSE_SIZE:,};"
+            " use a structured form (Gaussian.diagonal, Gaussian.isotropic, or"
+            ' covariance="diagonal" in fit), or take a marginal first'
+        )
+
+
+class Covariance(ABC):
+    """A batch of covariances, held as square roots S with Σ = S Sᵀ.
+
+    Array arguments have as many batch axes as the covariance, and broadcast against it.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def whiten(self, x: Array, mean: Array) -> Array:
+        """S⁻¹ (x - mean), or NaN if Σ is singular."""
+
+    @abstractmethod
+    def unwhiten(self, white: Array, mean: Array) -> Array:
+        """mean + S white."""
+
+    @abstractmethod
+    def log_determinant(self) -> Array:
+        """ln det Σ."""
+
+    @abstractmethod
+    def variance(self) -> Array:
+        """The diagonal of Σ."""
+
+    @abstractmethod
+    def factor(self) -> Array:
+        """S as a dense, canonical lower triangle."""
+
+    @abstractmethod
+    def take(self, kept: tuple[int, ...]) -> "Covariance":
+        """The covariance of the coordinates in `kept`, in that order."""
+
+    @abstractmethod
+    def image(self, matrix: Array) -> Array:
+        """The dense factor of matrix Σ matrixᵀ."""
+
+    @abstractmethod
+    def condition(
+        self, mean: Array, values: Array, given: tuple[int, ...]
+    ) -> tuple[Array, "Covariance"]:
+        """The mean and covariance of the other coordinates, when those in `given` are `values`."""
+
+    def distance(self, x: Array, mean: Array) -> Array:
+        """The squared Mahalanobis distance."""
+        return (self.whiten(x, mean) ** 2).sum(-1)
+
+    def log_prob(self, x: Array, mean: Array) -> Array:
+        volume = self.log_determinant()
+        return density.normal_log_density(self.distance(x, mean), volume, mean.shape[-1])
+
+    def dense(self) -> Array:
+        return factor.covariance(self.factor())
+
+    def precision(self) -> Array:
+        return factor.precision(self.factor())
+
+    def principal_axes(self) -> tuple[Array, Array]:
+        return spectrum.principal_axes(self.factor())
+
+
+def embed_diagonal(entries: Array) -> Array:
+    check_dense(entries.shape[-1])
+    eye = jnp.eye(entries.shape[-1], dtype=entries.dtype)
+    return entries[..., None] * eye[(None,) * (entries.ndim - 1)]

@@ -1,0 +1,85 @@
+"""Independent coordinates, in O(p)."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgauss.covariances.base import Covariance, embed_diagonal
+from jaxgauss.kernels.scatter import row_factor
+
+
+def standard_deviation(variance: Array) -> Array:
+    """The root of variances (..., k), all NaN if one is invalid. Its slope at zero is taken as 0."""
+    valid = ((variance >= 0) & (variance < jnp.inf)).all(-1, keepdims=True)
+    positive = valid & (variance > 0)
+    root = jnp.where(positive, jnp.sqrt(jnp.where(positive, variance, 1)), 0)
+    return jnp.where(valid, root, jnp.nan)
+
+
+class Independent(Covariance):
+    """Every operation of a covariance whose square root is diagonal."""
+
+    @abstractmethod
+    def spread(self) -> Array:
+        """The standard deviations, (..., p)."""
+
+    def whiten(self, x: Array, mean: Array) -> Array:
+        spread = self.spread()
+        definite = (spread > 0).all(-1, keepdims=True)
+        return jnp.where(definite, (x - mean) / jnp.where(definite, spread, 1), jnp.nan)
+
+    def unwhiten(self, white: Array, mean: Array) -> Array:
+        return mean + self.spread() * white
+
+    def log_determinant(self) -> Array:
+        return 2 * jnp.log(self.spread()).sum(-1)
+
+    def variance(self) -> Array:
+        return self.spread() ** 2
+
+    def factor(self) -> Array:
+        return embed_diagonal(self.spread())
+
+    def image(self, matrix: Array) -> Array:
+        return row_factor(matrix.mT * self.spread()[..., None])
+
+    def condition(
+        self, mean: Array, values: Array, given: tuple[int, ...]
+    ) -> tuple[Array, Covariance]:
+        rest = np.delete(np.arange(mean.shape[-1]), given)
+        # The values change nothing, but a NaN among them stays visible, as under a full covariance.
+        return mean[..., rest] + (0 * values).sum(-1, keepdims=True), self.take(tuple(rest))
+
+    def dense(self) -> Array:
+        return embed_diagonal(self.variance())
+
+    def precision(self) -> Array:
+        ones = jnp.ones_like(self.spread())
+        return embed_diagonal(self.whiten(ones, 0 * ones) ** 2)
+
+    def principal_axes(self) -> tuple[Array, Array]:
+        variance = self.variance()
+        order = jnp.argsort(variance, axis=-1, descending=True)
+        axes = embed_diagonal(1 + 0 * variance)
+        return jnp.take_along_axis(variance, order, -1), jnp.take_along_axis(
+            axes, order[..., None, :], -1
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Diagonal(Independent):
+    """Σ = diag(scale²), with `scale` of shape (..., p)."""
+
+    name = "diagonal"
+    scale: Array
+
+    def spread(self) -> Array:
+        return self.scale
+
+    def take(self, kept: tuple[int, ...]) -> "Diagonal":
+        return Diagonal(self.scale[..., np.array(kept)])

@@ -1,0 +1,51 @@
+"""Any covariance."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgauss.covariances.base import Covariance
+from jaxgauss.kernels import density, update
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Full(Covariance):
+    """Σ = L Lᵀ, with L (..., p, p) canonical in the sense of `kernels.blocks`."""
+
+    name = "full"
+    lower: Array
+
+    def whiten(self, x: Array, mean: Array) -> Array:
+        return density.whiten(self.lower, x, mean)
+
+    def unwhiten(self, white: Array, mean: Array) -> Array:
+        return density.affine(self.lower, white, mean)
+
+    def log_determinant(self) -> Array:
+        return 2 * jnp.log(self.lower.diagonal(0, -2, -1)).sum(-1)
+
+    def variance(self) -> Array:
+        return (self.lower**2).sum(-1)
+
+    def factor(self) -> Array:
+        return self.lower
+
+    def take(self, kept: tuple[int, ...]) -> "Full":
+        return Full(update.marginal(self.lower, kept))
+
+    def image(self, matrix: Array) -> Array:
+        no_noise = jnp.zeros((matrix.shape[-2],) * 2, matrix.dtype)
+        return update.predict(matrix, self.lower, no_noise)
+
+    def condition(self, mean: Array, values: Array, given: tuple[int, ...]) -> tuple[Array, "Full"]:
+        lower, mean = update.condition(self.lower, mean, values, given)
+        return mean, Full(lower)
+
+    def distance(self, x: Array, mean: Array) -> Array:
+        return density.distance(self.lower, x, mean)
+
+    def log_prob(self, x: Array, mean: Array) -> Array:
+        return density.log_prob(self.lower, x, mean)

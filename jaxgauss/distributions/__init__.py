@@ -1,0 +1,1 @@
+"""Gaussians and what is built from them."""

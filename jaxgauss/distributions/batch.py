@@ -1,0 +1,62 @@
+"""The batch axes of a pytree whose leaves keep size-1 axes where they are shared."""
+
+import math
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgauss import checks
+
+Tree = TypeVar("Tree")
+
+
+def deepen(tree: Tree, count: int) -> Tree:
+    """`tree` with `count` more leading axes of size 1."""
+    return jax.tree.map(lambda leaf: leaf[(None,) * count], tree)
+
+
+def align(*pairs: tuple[Any, int]) -> list[Any]:
+    """Give (tree, number of batch axes) pairs the same number of batch axes."""
+    depth = max(own for _, own in pairs)
+    return [deepen(tree, depth - own) for tree, own in pairs]
+
+
+def spread(leaf: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.broadcast_to(leaf, shape + leaf.shape[len(shape) :])
+
+
+def select(tree: Tree, shape: tuple[int, ...], index: Any) -> Tree:
+    """tree[index] on the batch axes. A leaf that the whole batch shares stays shared."""
+    parts = index if isinstance(index, tuple) else (index,)
+    parts = tuple(
+        part
+        if part is None or part is ... or isinstance(part, slice | int | Array)
+        else np.asarray(part)
+        for part in parts
+    )
+    parts = tuple(p.astype(int) if isinstance(p, np.ndarray) and not p.size else p for p in parts)
+    if not checks.is_traced(parts):
+        # JAX would clamp an index that is out of range.
+        try:
+            np.broadcast_to(False, shape)[parts]
+        except IndexError as error:
+            raise IndexError(
+                f"indexing works on the batch axes, of shape {shape}: {error}"
+            ) from None
+
+    def pick(leaf: Array) -> Array:
+        own, core = leaf.shape[: len(shape)], leaf.shape[len(shape) :]
+        if own == shape:
+            return leaf[(*parts, *(slice(None),) * len(core))]
+        count = math.prod(own)
+        rows = jnp.broadcast_to(jnp.arange(count).reshape(own), shape)[parts]
+        return (
+            leaf.reshape((1,) * rows.ndim + core)
+            if count == 1
+            else leaf.reshape(count, *core)[rows]
+        )
+
+    return jax.tree.map(pick, tree)

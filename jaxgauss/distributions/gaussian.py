@@ -1,0 +1,261 @@
+"""A batch of multivariate Gaussians."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgauss import checks
+from jaxgauss.covariances import Covariance, Full, check_dense
+from jaxgauss.distributions import batch, parameters
+from jaxgauss.kernels import density
+
+
+class PrincipalAxes(NamedTuple):
+    """Σ = axes · diag(variances) · axesᵀ."""
+
+    variances: Array
+    axes: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Gaussian:
+    """A batch of Gaussians N(mean, Σ) in p dimensions. Build one with a factory, or with `fit`.
+
+    It holds the means, (*batch_shape, p), and square roots of the covariances. A covariance that
+    several means share is held once. Costs below are for one Gaussian with a full covariance.
+    """
+
+    mean: Array
+    structure: Covariance
+
+    @classmethod
+    def from_cov(cls, mean: Any, cov: Any) -> "Gaussian":
+        """From `mean` (..., p) and a symmetric, positive semi-definite `cov` (..., p, p). O(p³)."""
+        return cls(*parameters.from_matrix("cov", mean, cov))
+
+    @classmethod
+    def from_cholesky(cls, mean: Any, lower: Any) -> "Gaussian":
+        """From a lower triangle (..., p, p) with Σ = lower · lowerᵀ. O(p²)."""
+        return cls(*parameters.from_matrix("lower", mean, lower))
+
+    @classmethod
+    def from_precision(cls, mean: Any, precision: Any) -> "Gaussian":
+        """From a symmetric, positive definite Σ⁻¹ (..., p, p). O(p³)."""
+        return cls(*parameters.from_matrix("precision", mean, precision))
+
+    @classmethod
+    def diagonal(cls, mean: Any, variance: Any) -> "Gaussian":
+        """Independent coordinates, with `variance` of shape (..., p). O(p)."""
+        return cls(*parameters.from_variance(mean, variance, isotropic=False))
+
+    @classmethod
+    def isotropic(cls, mean: Any, variance: Any) -> "Gaussian":
+        """Σ = variance · I, with one `variance` for each batch position. O(p)."""
+        return cls(*parameters.from_variance(mean, variance, isotropic=True))
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.mean.shape[:-1]
+
+    @property
+    def dim(self) -> int:
+        return self.mean.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.mean.dtype
+
+    @property
+    def cov(self) -> Array:
+        """Σ, of shape (*batch_shape, p, p)."""
+        return _derived(self, "dense")
+
+    @property
+    def cholesky(self) -> Array:
+        """The lower triangle L with Σ = L Lᵀ. Under a zero pivot its column is zero."""
+        return _derived(self, "factor")
+
+    @property
+    def precision(self) -> Array:
+        """Σ⁻¹, or NaN where Σ is singular."""
+        return _derived(self, "precision")
+
+    @property
+    def variance(self) -> Array:
+        """The diagonal of Σ, of shape (*batch_shape, p)."""
+        return _derived(self, "variance")
+
+    def log_prob(self, x: Any) -> Array:
+        """ln f(x) (1-17) for `x` (..., p), which broadcasts against the batch. O(p²) a point.
+
+        A singular Gaussian has no density, and gives NaN.
+        """
+        return _at_points(self, "log_prob", self._points(x))
+
+    def score_samples(self, x: Any) -> Array:
+        """ln f of each row of `x` (..., n, p): each Gaussian scores its own dataset, as in `fit`."""
+        (x,) = checks.as_floats(self.dtype, x=x)
+        x = x[:, None] if x.ndim == 1 and self.dim == 1 else x
+        if x.ndim < 2 or x.shape[-1] != self.dim:
+            raise ValueError(
+                f"x must have shape (..., n, {self.dim}), but has shape {x.shape};"
+                " log_prob scores single points"
+            )
+        checks.batch_shape(Gaussian=self.batch_shape, x=x.shape[:-2])
+        return _score_samples(self, x)
+
+    def mahalanobis_squared(self, x: Any) -> Array:
+        """(x - mean)ᵀ Σ⁻¹ (x - mean) (1-22). Broadcasts like `log_prob`."""
+        return _at_points(self, "distance", self._points(x))
+
+    def whiten(self, x: Any) -> Array:
+        """L⁻¹ (x - mean), which is standard normal if x follows this Gaussian."""
+        return _at_points(self, "whiten", self._points(x))
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """Draws of shape (*shape, *batch_shape, p), differentiable in the parameters."""
+        lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        if min(lengths, default=0) < 0:
+            raise ValueError(f"shape must hold no negative length, but is {shape}")
+        return _sample(self, key, lengths)
+
+    def entropy(self) -> Array:
+        """½ ln det(2πe Σ), in nats. It is -inf where Σ is singular."""
+        return _entropy(self)
+
+    def principal_axes(self) -> PrincipalAxes:
+        """The eigenvalues of Σ, largest first, and its eigenvectors in columns (1-23). O(p³)."""
+        return PrincipalAxes(*_derived(self, "principal_axes"))
+
+    def affine(self, A: Any, b: Any = 0) -> "Gaussian":
+        """The Gaussian of A y + b (1-27, 1-28), for `A` (..., q, p) of any rank. O(q p (q + p))."""
+        matrix, offset = checks.as_floats(self.dtype, A=A, b=b)
+        count = checks.map_rows("A", matrix, self.dim)
+        check_dense(count)
+        if offset.ndim:
+            checks.as_vector("b", offset, count, f", and A has shape {matrix.shape}")
+        checks.batch_shape(Gaussian=self.batch_shape, A=matrix.shape[:-2], b=offset.shape[:-1])
+        return _affine(self, matrix, offset)
+
+    def marginal(self, indices: Any) -> "Gaussian":
+        """The Gaussian of the coordinates in `indices`, in that order (1-30). O(p³) at most."""
+        kept = checks.coordinates(indices, self.dim)
+        if not kept:
+            raise checks.CoordinateError("indices must name at least one coordinate to keep")
+        return _marginal(self, kept)
+
+    def condition(self, indices: Any, values: Any) -> "Gaussian":
+        """The other coordinates, in their order, when those in `indices` equal `values` (1-36).
+
+        `values` (..., len(indices)) follows the order of `indices` and broadcasts against the
+        batch. O(p³) at most, once for all the values that share a covariance.
+        """
+        given = checks.coordinates(indices, self.dim)
+        if len(given) == self.dim:
+            raise checks.CoordinateError(f"indices name all {self.dim} coordinates; leave one free")
+        (values,) = checks.as_floats(self.dtype, values=values)
+        values = checks.as_vector("values", values, len(given), "; give one for each index")
+        checks.batch_shape(Gaussian=self.batch_shape, values=values.shape[:-1])
+        return _condition(self, values, given)
+
+    def broadcast(self) -> "Gaussian":
+        """The same batch with each shared covariance repeated, so that `vmap` can map over it."""
+        return jax.tree.map(lambda leaf: batch.spread(leaf, self.batch_shape), self)
+
+    def __getitem__(self, index: Any) -> "Gaussian":
+        return batch.select(self, self.batch_shape, index)
+
+    def __iter__(self) -> Iterator["Gaussian"]:
+        if not self.batch_shape:
+            raise TypeError("a Gaussian without batch axes cannot be iterated over")
+        return (self[i] for i in range(self.batch_shape[0]))
+
+    def __repr__(self) -> str:
+        # JAX also builds trees that hold placeholders, such as the axes given to `vmap`.
+        if not getattr(self.mean, "shape", ()):
+            return f"Gaussian(mean={self.mean!r}, structure={self.structure!r})"
+        return (
+            f"Gaussian({self.structure.name}, batch_shape={self.batch_shape}, dim={self.dim},"
+            f" dtype={self.dtype})"
+        )
+
+    def _points(self, x: Any) -> Array:
+        (x,) = checks.as_floats(self.dtype, x=x)
+        x = checks.as_vector("x", x, self.dim, "; the coordinates go on the last axis")
+        advice = "; score_samples scores one dataset with each Gaussian"
+        checks.batch_shape(advice, Gaussian=self.batch_shape, x=x.shape[:-1])
+        return x
+
+
+def assemble(mean: Array, structure: Covariance, shared: tuple[int, ...]) -> Gaussian:
+    """A Gaussian whose mean is spread over the batch shape `shared` of its covariance."""
+    return Gaussian(batch.spread(mean, np.broadcast_shapes(mean.shape[:-1], shared)), structure)
+
+
+def aligned(gaussian: Gaussian, *others: tuple[Any, int]) -> list[Any]:
+    """The Gaussian and the other (tree, batch depth) pairs, at one depth and in one type."""
+    trees = batch.align((gaussian, len(gaussian.batch_shape)), *others)
+    dtype = np.result_type(*(leaf.dtype for leaf in jax.tree.leaves(trees)))
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), trees)
+
+
+@partial(jax.jit, static_argnums=1)
+def _derived(gaussian: Gaussian, method: str) -> Any:
+    values = getattr(gaussian.structure, method)()
+    return jax.tree.map(lambda a: batch.spread(a, gaussian.batch_shape), values)
+
+
+@partial(jax.jit, static_argnums=1)
+def _at_points(gaussian: Gaussian, method: str, x: Array) -> Array:
+    gaussian, x = aligned(gaussian, (x, x.ndim - 1))
+    return getattr(gaussian.structure, method)(x, gaussian.mean)
+
+
+@jax.jit
+def _score_samples(gaussian: Gaussian, x: Array) -> Array:
+    depth = len(gaussian.batch_shape)
+    return _at_points(jax.tree.map(lambda a: jnp.expand_dims(a, depth), gaussian), "log_prob", x)
+
+
+@partial(jax.jit, static_argnums=2)
+def _sample(gaussian: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
+    white = jax.random.normal(key, shape + gaussian.mean.shape, gaussian.dtype)
+    return _at_points(gaussian, "unwhiten", white)
+
+
+@jax.jit
+def _entropy(gaussian: Gaussian) -> Array:
+    volume = _derived(gaussian, "log_determinant")
+    return 0.5 * (volume + gaussian.dim * math.log(2 * math.pi * math.e))
+
+
+@jax.jit
+def _affine(gaussian: Gaussian, matrix: Array, offset: Array) -> Gaussian:
+    offset = jnp.broadcast_to(offset, (*offset.shape[:-1], matrix.shape[-2]))
+    gaussian, matrix, offset = aligned(
+        gaussian, (matrix, matrix.ndim - 2), (offset, offset.ndim - 1)
+    )
+    mean = density.affine(matrix, gaussian.mean, offset)
+    return Gaussian(mean, Full(gaussian.structure.image(matrix)))
+
+
+@partial(jax.jit, static_argnums=1)
+def _marginal(gaussian: Gaussian, kept: tuple[int, ...]) -> Gaussian:
+    return Gaussian(gaussian.mean[..., np.array(kept)], gaussian.structure.take(kept))
+
+
+@partial(jax.jit, static_argnums=2)
+def _condition(gaussian: Gaussian, values: Array, given: tuple[int, ...]) -> Gaussian:
+    gaussian, values = aligned(gaussian, (values, values.ndim - 1))
+    if not given:
+        return assemble(gaussian.mean, gaussian.structure, values.shape[:-1])
+    return Gaussian(*gaussian.structure.condition(gaussian.mean, values, given))

@@ -1,0 +1,128 @@
+"""Linear observations of a Gaussian state, under Gaussian noise."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgauss import checks
+from jaxgauss.covariances import Full, check_dense
+from jaxgauss.covariances.diagonal import Independent
+from jaxgauss.distributions import batch
+from jaxgauss.distributions.gaussian import Gaussian, aligned
+from jaxgauss.kernels import density, regression, routes, update
+from jaxgauss.kernels.library import matmul
+
+
+class Posterior(NamedTuple):
+    """The state given the observation, and ln p(z), the log-density of that observation."""
+
+    gaussian: Gaussian
+    log_evidence: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class LinearGaussian:
+    """z = matrix · y + noise, with `matrix` (..., q, p). The mean of `noise` is the offset b.
+
+    The matrix, the noise, the prior and z all broadcast. Noise and prior may be singular.
+    """
+
+    matrix: Any
+    noise: Gaussian
+
+    def predict(self, prior: Gaussian) -> Gaussian:
+        """The Gaussian of z when y follows `prior` (1-42). O(q p (q + p))."""
+        matrix = self._checked(prior)
+        check_dense(self.noise.dim)
+        return _predict(prior, matrix, self.noise)
+
+    def joint(self, prior: Gaussian) -> Gaussian:
+        """The Gaussian of (y, z), with the p coordinates of y first (1-46 to 1-48)."""
+        matrix = self._checked(prior)
+        check_dense(prior.dim + self.noise.dim)
+        return _joint(prior, matrix, self.noise)
+
+    def posterior(self, prior: Gaussian, z: Any) -> Posterior:
+        """The Gaussian of y given `z` (..., q) (1-49, 1-50), and the log-density of z.
+
+        O(q p (q + p)), or O(q p²) under diagonal or isotropic noise. The covariance is computed once
+        for all the z that share it. Where z has no density, as when exact observations repeat each
+        other, the evidence is NaN.
+        """
+        matrix = self._checked(prior)
+        (z,) = checks.as_floats(prior.dtype, self.noise.dtype, matrix.dtype, z=z)
+        z = checks.as_vector("z", z, self.noise.dim, "; give one value for each row of the matrix")
+        checks.batch_shape(
+            prior=prior.batch_shape,
+            matrix=matrix.shape[:-2],
+            noise=self.noise.batch_shape,
+            z=z.shape[:-1],
+        )
+        return _posterior(prior, matrix, self.noise, z)
+
+    def _checked(self, prior: Gaussian) -> Array:
+        for name, value in {"noise": self.noise, "prior": prior}.items():
+            if not isinstance(value, Gaussian):
+                raise TypeError(
+                    f"{name} must be a Gaussian, but is a {type(value).__name__};"
+                    " build one with Gaussian.from_cov or Gaussian.diagonal"
+                )
+        (matrix,) = checks.as_floats(prior.dtype, self.noise.dtype, matrix=self.matrix)
+        if checks.map_rows("matrix", matrix, prior.dim) != self.noise.dim:
+            raise ValueError(
+                f"noise must have one coordinate for each row of the matrix, but has"
+                f" {self.noise.dim}, and matrix has shape {matrix.shape}"
+            )
+        checks.batch_shape(
+            prior=prior.batch_shape, matrix=matrix.shape[:-2], noise=self.noise.batch_shape
+        )
+        return matrix
+
+
+def _aligned(prior: Gaussian, matrix: Array, noise: Gaussian, *others: Any) -> list[Any]:
+    return aligned(prior, (matrix, matrix.ndim - 2), (noise, len(noise.batch_shape)), *others)
+
+
+@jax.jit
+def _predict(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
+    prior, matrix, noise = _aligned(prior, matrix, noise)
+    mean = density.affine(matrix, prior.mean, noise.mean)
+    if isinstance(prior.structure, Full) or prior.dim <= noise.dim:
+        lower = prior.structure.factor()
+    else:
+        lower, matrix = prior.structure.image(matrix), jnp.eye(noise.dim, dtype=matrix.dtype)
+    return Gaussian(mean, Full(update.predict(matrix, lower, noise.structure.factor())))
+
+
+@jax.jit
+def _joint(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
+    prior, matrix, noise = _aligned(prior, matrix, noise)
+    lower, own = prior.structure.factor(), noise.structure.factor()
+    shared = np.broadcast_shapes(lower.shape[:-2], matrix.shape[:-2], own.shape[:-2])
+    # [[L, 0], [A L, N]] is triangular as it stands.
+    top = jnp.pad(lower, [(0, 0)] * (lower.ndim - 1) + [(0, noise.dim)])
+    bottom = jnp.concatenate([batch.spread(a, shared) for a in (matmul(matrix, lower), own)], -1)
+    mean = density.affine(matrix, prior.mean, noise.mean)
+    return Gaussian(
+        jnp.concatenate([batch.spread(prior.mean, mean.shape[:-1]), mean], -1),
+        Full(jnp.concatenate([batch.spread(top, shared), bottom], -2)),
+    )
+
+
+@jax.jit
+def _posterior(prior: Gaussian, matrix: Array, noise: Gaussian, z: Array) -> Posterior:
+    prior, matrix, noise, z = _aligned(prior, matrix, noise, (z, z.ndim - 1))
+    lower, many = prior.structure.factor(), max(routes.MANY_OBSERVATIONS, 2 * prior.dim)
+    if isinstance(noise.structure, Independent) and noise.dim > many:
+        spread = noise.structure.spread()
+        result = regression.posterior(matrix, lower, spread, prior.mean, z - noise.mean)
+    else:
+        own = noise.structure.factor()
+        result = update.posterior(matrix, lower, own, prior.mean, z, noise.mean)
+    lower, mean, evidence = result
+    return Posterior(Gaussian(mean, Full(lower)), evidence)

@@ -1,0 +1,43 @@
+"""The log-density straight from a covariance."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgauss import checks
+from jaxgauss.covariances import check_dense
+from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.kernels import density
+
+
+def logpdf(x: Any, mean: Any, cov: Any) -> Array:
+    """ln N(x; mean, cov) (1-17), as `jax.scipy.stats.multivariate_normal.logpdf`, in one pass.
+
+    `x` (..., p), `mean` (..., p) and `cov` (..., p, p) broadcast. A number for `cov` stands for that
+    multiple of the identity, and with a number for `mean` too, each entry of `x` is scored alone.
+    Each covariance is factorised once, in O(p³), however many points share it. A singular one
+    gives NaN.
+    """
+    check_dense(min(getattr(cov, "shape", ())[-2:], default=0))
+    x, mean, cov = checks.as_floats(x=x, mean=mean, cov=cov)
+    if mean.ndim == 0:
+        return Gaussian.isotropic(mean, cov).log_prob(x[..., None])
+    if cov.ndim == 0:
+        return Gaussian.isotropic(mean, cov).log_prob(x)
+    size = checks.square_size("cov", cov)
+    advice = f", and cov has shape {cov.shape}"
+    x, mean = checks.as_vector("x", x, size, advice), checks.as_vector("mean", mean, size, advice)
+    checks.batch_shape(x=x.shape[:-1], mean=mean.shape[:-1], cov=cov.shape[:-2])
+    value, failed = _logpdf(x, mean, cov)
+    if not checks.is_traced(value) and failed:
+        # Raises if the NaN comes from an invalid matrix, and not from a singular one or from x.
+        Gaussian.from_cov(0, cov)
+    return value
+
+
+@jax.jit
+def _logpdf(x: Array, mean: Array, cov: Array) -> tuple[Array, Array]:
+    value = density.logpdf(cov, x, mean)
+    return value, jnp.isnan(value).any()

@@ -1,0 +1,95 @@
+"""Checking a Gaussian's parameters and turning them into a mean and a covariance structure."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgauss import checks
+from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic, check_dense
+from jaxgauss.covariances.diagonal import standard_deviation
+from jaxgauss.distributions.batch import deepen
+from jaxgauss.kernels import factor, rules
+
+_NOT_FINITE = "holds NaN or infinity"
+
+
+def _full(make: Callable[[Array], Array], matrix: Array, size: int) -> tuple[Covariance, Array]:
+    lower = make(matrix)
+    return Full(lower), jnp.isnan(lower[..., 0, 0])
+
+
+def _diagonal(variance: Array, size: int) -> tuple[Covariance, Array]:
+    scale = standard_deviation(jnp.broadcast_to(variance, (*variance.shape[:-1], size)))
+    return Diagonal(scale), jnp.isnan(scale[..., 0])
+
+
+def _isotropic(variance: Array, size: int) -> tuple[Covariance, Array]:
+    scale = standard_deviation(variance[..., None])[..., 0]
+    return Isotropic(scale, size), jnp.isnan(scale)
+
+
+_MATRICES = {
+    "cov": partial(_full, factor.of_covariance),
+    "precision": partial(_full, factor.of_precision),
+    "lower": partial(_full, factor.of_triangle),
+}
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _build(make: Any, shape: tuple[int, ...], mean: Array, parameter: Array) -> tuple[Any, ...]:
+    covariance, invalid = make(parameter, shape[-1])
+    covariance = deepen(covariance, len(shape) - 1 - invalid.ndim)
+    return jnp.broadcast_to(mean, shape), covariance, invalid, invalid.any()
+
+
+def _matrix_faults(name: str, matrix: Array, invalid: Array) -> dict[str, Any]:
+    finite = np.isfinite(matrix).all((-2, -1))
+    if name == "lower":
+        hint = "is not lower triangular (transpose an upper factor; pass a covariance to from_cov)"
+        return {_NOT_FINITE: ~finite, hint: invalid}
+    spread = np.sqrt(abs(np.asarray(matrix).diagonal(0, -2, -1)))
+    with np.errstate(invalid="ignore"):
+        scale = spread[..., None] * spread[..., None, :]
+    skew = jnp.isnan(rules.symmetrised(matrix, matrix.mT, scale)).any((-2, -1))
+    kind = "definite" if name == "precision" else "semi-definite"
+    return {_NOT_FINITE: ~finite, "is not symmetric": skew, f"is not positive {kind}": invalid}
+
+
+def from_matrix(name: str, mean: Any, matrix: Any) -> tuple[Array, Covariance]:
+    """`name` is "cov", "precision" or "lower"."""
+    # Before any conversion, which would copy a matrix that is too large.
+    check_dense(min(getattr(matrix, "shape", ())[-2:], default=0))
+    mean, matrix = checks.as_floats(mean=mean, **{name: matrix})
+    size = checks.square_size(name, matrix)
+    if mean.ndim:
+        checks.as_vector("mean", mean, size, f", and {name} has shape {matrix.shape}")
+    batch = checks.batch_shape("", mean=mean.shape[:-1], **{name: matrix.shape[:-2]})
+    mean, covariance, invalid, failed = _build(_MATRICES[name], (*batch, size), mean, matrix)
+    if not checks.is_traced(mean, covariance) and failed:
+        checks.refuse(name, _matrix_faults(name, matrix, invalid))
+    return mean, covariance
+
+
+def from_variance(mean: Any, variance: Any, *, isotropic: bool) -> tuple[Array, Covariance]:
+    mean, variance = checks.as_floats(mean=mean, variance=variance)
+    own = variance.shape if isotropic else variance.shape[:-1]
+    size = (*mean.shape[-1:], *variance.shape[len(own) :], 1)[0]
+    if size == 0:
+        raise ValueError(
+            f"a Gaussian needs at least one coordinate, but mean has shape {mean.shape}"
+        )
+    if variance.shape[len(own) :] not in [(), (1,)]:
+        checks.as_vector("variance", variance, size, f", and mean has shape {mean.shape}")
+    advice = "; for a variance per coordinate use Gaussian.diagonal" if isotropic else ""
+    batch = checks.batch_shape(advice, mean=mean.shape[:-1], variance=own)
+    make = _isotropic if isotropic else _diagonal
+    mean, covariance, invalid, failed = _build(make, (*batch, size), mean, variance)
+    if not checks.is_traced(mean, covariance) and failed:
+        finite = np.isfinite(variance).reshape(*own, -1).all(-1)
+        checks.refuse("variance", {_NOT_FINITE: ~finite, "is negative": invalid})
+    return mean, covariance

@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: arithmetic, tiling, routes and derivative rules."""

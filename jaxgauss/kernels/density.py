@@ -1,0 +1,158 @@
+"""Whitening, Mahalanobis distances and log-densities under a full covariance."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgauss.kernels import blocks, routes, rules
+from jaxgauss.kernels.layout import from_lanes, points_from_lanes, points_to_lanes, to_lanes
+from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.routes import Route
+
+
+def normal_log_density(distance: Array, log_determinant: Array, size: Array | int) -> Array:
+    """Equation 1-17. A singular Gaussian has no density, which gives NaN."""
+    constant = size * math.log(2 * math.pi) + log_determinant
+    return -0.5 * (distance + jnp.where(jnp.isfinite(constant), constant, jnp.nan))
+
+
+def overflowed(distance: Array, magnitude: Array) -> Array:
+    """Infinity where a distance is NaN only because 0 × inf arose in a residual free of NaN."""
+    return jnp.where(jnp.isnan(distance) & ~jnp.isnan(magnitude), jnp.inf, distance)
+
+
+def log_determinant(route: Route, lower: Array) -> Array:
+    return 2 * rules.row_sum(jnp.log(blocks.pivots(route, lower)))
+
+
+def _many(residual: Array) -> bool:
+    return residual.shape[1] >= routes.MANY_POINTS
+
+
+@jax.custom_jvp
+def _squared_image(matrix: Array, residual: Array) -> Array:
+    """|matrix r|² for triangles (lanes, p, p) and points (lanes, n, p), in one pass over them."""
+    size = matrix.shape[-1]
+    if size <= routes.SCALAR_POINT_SIZE:
+        r = [residual[..., j] for j in range(size)]
+        rows = (
+            rules.total(matrix[:, i, j, None] * r[j] for j in range(i + 1)) for i in range(size)
+        )
+        return overflowed(rules.total(row**2 for row in rows), rules.total(map(abs, r)))
+    distance = (matmul(residual, matrix.mT) ** 2).sum(-1)
+    return overflowed(distance, distance)
+
+
+@_squared_image.defjvp
+def _squared_image_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (matrix, residual), (d_matrix, d_residual) = primals, tangents
+    moved = matmul(d_residual, matrix.mT) + matmul(residual, d_matrix.mT)
+    return _squared_image(*primals), 2 * (matmul(residual, matrix.mT) * moved).sum(-1)
+
+
+def _distance(route: Route, lower: Array, residual: Array) -> Array:
+    """Squared Mahalanobis distances (lanes, n), for a factor that is already in the lanes."""
+    if _many(residual):
+        return _squared_image(from_lanes(route, blocks.inverse(route, lower)), residual)
+    residual = points_to_lanes(route, residual)
+    distance = rules.row_sum(blocks.solve(route, lower, residual) ** 2)
+    return overflowed(distance, rules.row_sum(abs(residual))).T
+
+
+def _log_density(route: Route, lower: Array, residual: Array) -> Array:
+    volume = log_determinant(route, lower)[:, None]
+    return normal_log_density(_distance(route, lower, residual), volume, len(lower))
+
+
+def _factor_and_score(route: Route, cov: Array, residual: Array) -> Array:
+    return _log_density(route, blocks.cholesky(route, cov), residual)
+
+
+_score_few = jax.custom_jvp(_factor_and_score, nondiff_argnums=(0,))
+
+
+@_score_few.defjvp
+def _score_few_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # With a = Σ⁻¹ r: d ln f = ½ aᵀ dΣ a - ½ tr(Σ⁻¹ dΣ) - aᵀ dr. No tangent of the factor is needed.
+    (cov, residual), (d_cov, d_residual) = primals, tangents
+    whitener = blocks.inverse(route, blocks.cholesky(route, cov))
+    precision = blocks.product(route, blocks.transpose(whitener), whitener)
+    whitened = blocks.product(route, whitener, points_to_lanes(route, residual))
+    pull = blocks.product(route, blocks.transpose(whitener), whitened)
+    slope = 0.5 * (pull[:, None] * pull[None] - precision[:, :, None])
+    tangent = (slope * d_cov[:, :, None]).sum((0, 1)) - (
+        pull * points_to_lanes(route, d_residual)
+    ).sum(0)
+    return _score_few(route, cov, residual), tangent.T
+
+
+def _logpdf_kernel(route: Route, cov: Array, x: Array, mean: Array) -> list[Array]:
+    residual = x - mean
+    score = _factor_and_score if _many(residual) else _score_few
+    return [score(route, to_lanes(route, cov), residual)[..., None]]
+
+
+def _log_prob_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Array]:
+    return [_log_density(route, to_lanes(route, lower), x - mean)[..., None]]
+
+
+def _definite(route: Route, lower: Array) -> Array:
+    return jnp.isfinite(log_determinant(route, lower))[:, None, None]
+
+
+def _distance_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Array]:
+    lower = to_lanes(route, lower)
+    return [
+        jnp.where(_definite(route, lower), _distance(route, lower, x - mean)[..., None], jnp.nan)
+    ]
+
+
+def _whiten_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Array]:
+    lower, residual = to_lanes(route, lower), x - mean
+    if _many(residual):
+        white = matmul(residual, from_lanes(route, blocks.inverse(route, lower)).mT)
+    else:
+        white = points_from_lanes(
+            route, blocks.solve(route, lower, points_to_lanes(route, residual))
+        )
+    return [jnp.where(_definite(route, lower), white, jnp.nan)]
+
+
+def _affine_kernel(route: Route, matrix: Array, x: Array, offset: Array) -> list[Array]:
+    if _many(x) or x.shape[-1] > routes.SCALAR_POINT_SIZE:
+        return [matmul(x, matrix.mT) + offset]
+    terms = (matrix[:, None, :, j] * x[..., j, None] for j in range(x.shape[-1]))
+    return [rules.total(terms) + offset]
+
+
+def _per_point(kernel: Any, matrix: Array, x: Array, mean: Array) -> Array:
+    return run(kernel, [matrix], [x, mean], [(1,)], size=matrix.shape[-1])[0][..., 0]
+
+
+def logpdf(cov: Array, x: Array, mean: Array) -> Array:
+    """ln N(x; mean, cov), factorising and scoring in one pass. NaN unless `cov` is definite."""
+    return _per_point(_logpdf_kernel, cov, x, mean)
+
+
+def log_prob(lower: Array, x: Array, mean: Array) -> Array:
+    return _per_point(_log_prob_kernel, lower, x, mean)
+
+
+def distance(lower: Array, x: Array, mean: Array) -> Array:
+    return _per_point(_distance_kernel, lower, x, mean)
+
+
+def whiten(lower: Array, x: Array, mean: Array) -> Array:
+    size = lower.shape[-1]
+    return run(_whiten_kernel, [lower], [x, mean], [(size,)], size=size)[0]
+
+
+def affine(matrix: Array, x: Array, offset: Array) -> Array:
+    """matrix x + offset, with no copy of a shared matrix."""
+    shape = matrix.shape[-2:]
+    return run(_affine_kernel, [matrix], [x, offset], [shape[:1]], size=max(shape))[0]

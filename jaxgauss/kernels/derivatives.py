@@ -1,0 +1,62 @@
+"""The derivatives of a kernel, as kernels. They nest, which gives every order in both modes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgauss.kernels.routes import Route
+from jaxgauss.kernels.tiling import Result
+
+
+@dataclass(frozen=True)
+class Pushforward:
+    """Takes the operands, then the tangents of those in `moving`; gives the results' tangents."""
+
+    kernel: Callable[..., Sequence[Array]]
+    moving: tuple[int, ...]
+
+    def __call__(self, route: Route, *tiles: Array) -> Sequence[Array]:
+        operands, tangents = tiles[: -len(self.moving)], tiles[-len(self.moving) :]
+
+        def evaluate(*moved: Array) -> Sequence[Array]:
+            changed = dict(zip(self.moving, moved, strict=True))
+            return self.kernel(route, *(changed.get(i, a) for i, a in enumerate(operands)))
+
+        # Under vmap a tangent can vary by point where its operand does not, or the reverse.
+        pairs = map(jnp.broadcast_arrays, (operands[i] for i in self.moving), tangents)
+        return jax.jvp(evaluate, *zip(*pairs, strict=True))[1]
+
+
+@dataclass(frozen=True)
+class Pullback:
+    """The transpose of a kernel that is linear in the operands at `linear`.
+
+    Takes the other operands, then a cotangent for each of `outputs`; gives one for each of `inputs`.
+    """
+
+    kernel: Callable[..., Sequence[Array]]
+    linear: tuple[int, ...]
+    inputs: tuple[Result, ...]
+    outputs: tuple[Result, ...]
+
+    def __call__(self, route: Route, *tiles: Array) -> Sequence[Array]:
+        known, cotangents = tiles[: -len(self.outputs)], tiles[-len(self.outputs) :]
+        lanes, dtype = len(tiles[0]), tiles[0].dtype
+        by_point = [c for c, out in zip(cotangents, self.outputs, strict=True) if out.per_point]
+        count = max((c.shape[1] for c in by_point), default=1)
+
+        def evaluate(*linear: Array) -> list[Array]:
+            operands = list(known)
+            for i, a in zip(self.linear, linear, strict=True):
+                operands.insert(i, a)
+            values = zip(self.kernel(route, *operands), self.outputs, strict=True)
+            return [jnp.broadcast_to(a, out.tile_shape(lanes, count)) for a, out in values]
+
+        zeros = [jnp.zeros(result.tile_shape(lanes, count), dtype) for result in self.inputs]
+        pulled = jax.vjp(evaluate, *zeros)[1](list(cotangents))
+        # A failed problem that the caller masked out must not put 0 * NaN into shared parameters.
+        masked = jnp.stack([(c == 0).all((1, 2)) for c in cotangents]).all(0)[:, None, None]
+        return [jnp.where(masked & jnp.isnan(a), 0, a) for a in pulled]

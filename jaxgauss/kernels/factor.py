@@ -1,0 +1,113 @@
+"""Canonical factors from covariances, precisions and triangles, and the matrices back again.
+
+An invalid matrix gives a factor that is NaN throughout.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgauss.kernels import blocks, lanes, rules
+from jaxgauss.kernels.layout import from_lanes, to_lanes
+from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.repair import repaired
+from jaxgauss.kernels.routes import Route
+
+
+def _pivoted(route: Route, matrix: Array) -> Array:
+    """The factor of a matrix that may be singular.
+
+    Eliminating in the given order magnifies rounding until a singular matrix looks indefinite.
+    Taking the largest remaining share of variance first does not.
+    """
+    spread = lax.sqrt(lanes.diagonal(matrix))
+    scale = spread[:, None] * spread[None]
+    matrix = rules.symmetrised(matrix, blocks.transpose(matrix), scale)
+    noise = rules.rounding(matrix) * len(matrix) ** 0.5
+
+    def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
+        shares = lanes.diagonal(rest)
+        row = jnp.take_along_axis(rest, shares.argmax(0)[None, None], axis=0)[0]
+        pivot = shares.max(0, keepdims=True)
+        row = jnp.where(pivot > noise, row * lax.rsqrt(pivot), 0)
+        return rest - row[:, None] * row[None], row
+
+    correlation = jnp.where(matrix == 0, 0, matrix / scale)
+    rest, columns = lax.scan(eliminate, correlation, length=len(matrix))
+    rows = blocks.transpose(columns) * spread[:, None]
+    lower = blocks.square_root(route.compact, rows, 2 * blocks.dependence_floor(rows))
+    return jnp.where((abs(rest) <= 16 * noise).all((0, 1), keepdims=True), lower, jnp.nan)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def semidefinite_factor(route: Route, matrix: Array) -> Array:
+    lower = blocks.cholesky(route, matrix)
+    clear = blocks.pivots(route, lower) ** 2 > 256 * rules.rounding(lower) * lanes.diagonal(matrix)
+    return repaired(lower, ~rules.every_row(clear), partial(_pivoted, route), (matrix,), axis=-1)
+
+
+@semidefinite_factor.defjvp
+def _semidefinite_factor_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    lower = semidefinite_factor(route, *primals)
+    return lower, blocks.covariance_tangent(route, lower, *tangents)
+
+
+def _of_covariance(route: Route, cov: Array) -> Array:
+    return from_lanes(route, semidefinite_factor(route, to_lanes(route, cov)))
+
+
+def _of_precision(route: Route, precision: Array) -> Array:
+    # Factorising in reverse order gives Λ = U Uᵀ with U upper triangular, so U⁻ᵀ is the factor.
+    mirrored = blocks.cholesky(route, to_lanes(route, precision)[::-1, ::-1])
+    lower = blocks.transpose(blocks.inverse(route, mirrored))[::-1, ::-1]
+    return from_lanes(route, lower + 0 * mirrored[-1:, -1:])
+
+
+def _of_triangle(route: Route, triangle: Array) -> Array:
+    below = jnp.tri(triangle.shape[-1], dtype=bool)[None]
+    valid = jnp.where(below, jnp.isfinite(triangle), triangle == 0).all((1, 2), keepdims=True)
+    pivots = lax.stop_gradient(triangle).diagonal(0, 1, 2)[:, None]
+    lower = jnp.where(below, triangle, 0) * jnp.where(pivots < 0, -1, 1).astype(triangle.dtype)
+    stray = ((pivots == 0) & (lower != 0)).any((1, 2), keepdims=True)
+
+    def rotate(lower: Array) -> Array:
+        rows = to_lanes(route, lower)
+        canonical = blocks.square_root(route.compact, rows, blocks.dependence_floor(rows))
+        return jnp.where(stray, from_lanes(route, canonical), lower)
+
+    return jnp.where(valid, lax.cond(stray.any(), rotate, lambda a: a, lower), jnp.nan)
+
+
+def _covariance(route: Route, lower: Array) -> Array:
+    lower = to_lanes(route, lower)
+    return from_lanes(route, blocks.product(route, lower, blocks.transpose(lower)))
+
+
+def _precision(route: Route, lower: Array) -> Array:
+    whitener = blocks.inverse(route, to_lanes(route, lower))
+    precision = blocks.product(route, blocks.transpose(whitener), whitener)
+    return from_lanes(route, precision + 0 * whitener[-1:, :1])
+
+
+def _inverse(route: Route, lower: Array) -> Array:
+    return from_lanes(route, blocks.inverse(route, to_lanes(route, lower)))
+
+
+def _square_kernel(route: Route, matrix: Array, *, function: Any) -> list[Array]:
+    return [function(route, matrix)]
+
+
+def _square(function: Any, matrix: Array) -> Array:
+    shape = matrix.shape[-2:]
+    return run(_square_kernel, [matrix], [], [shape], size=shape[0], function=function)[0]
+
+
+of_covariance = partial(_square, _of_covariance)
+of_precision = partial(_square, _of_precision)
+of_triangle = partial(_square, _of_triangle)
+covariance = partial(_square, _covariance)
+precision = partial(_square, _precision)
+inverse = partial(_square, _inverse)

@@ -1,0 +1,50 @@
+"""Moving the batch between the first axis, where users have it, and the vector lanes."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from jaxgauss.kernels.routes import Arithmetic, Route
+
+
+def _copy_transposed(a: Array) -> Array:
+    # Without the constraint XLA keeps the bytes where they are and only relabels the axes.
+    moved = with_layout_constraint(lax.optimization_barrier(a).mT, Layout(tuple(range(a.ndim))))
+    return lax.optimization_barrier(moved)
+
+
+# A primitive, so that the constraint also follows the move when a gradient runs it backwards.
+_transposed = Primitive("jaxgauss_transposed")
+_transposed.def_abstract_eval(lambda a: a.update(shape=(*a.shape[:-2], a.shape[-1], a.shape[-2])))
+mlir.register_lowering(_transposed, mlir.lower_fun(_copy_transposed, multiple_results=False))
+ad.deflinear2(_transposed, lambda cotangent, _: [_transposed.bind(cotangent)])
+
+
+def transposed(route: Route, a: Array) -> Array:
+    """`a.mT`. On a CPU it is a copy of its own, several times faster than a fused one."""
+    return _transposed.bind(a) if route.tiled and 1 not in a.shape[-2:] else a.mT
+
+
+def to_lanes(route: Route, a: Array) -> Array:
+    """(lanes, r, c) to (r, c, lanes)."""
+    if route.arithmetic is not Arithmetic.LANES or a.size == 0:
+        return jnp.moveaxis(a, 0, -1)
+    return transposed(route, a.reshape(len(a), -1)).reshape(*a.shape[1:], len(a))
+
+
+def from_lanes(route: Route, a: Array) -> Array:
+    """(r, c, lanes) to (lanes, r, c)."""
+    if route.arithmetic is not Arithmetic.LANES or a.size == 0:
+        return jnp.moveaxis(a, -1, 0)
+    return transposed(route, a.reshape(-1, a.shape[-1])).reshape(a.shape[-1], *a.shape[:-1])
+
+
+def points_to_lanes(route: Route, a: Array) -> Array:
+    """(lanes, n, k) to (k, n, lanes): one column per point."""
+    return to_lanes(route, a).swapaxes(0, 1)
+
+
+def points_from_lanes(route: Route, a: Array) -> Array:
+    return from_lanes(route, a.swapaxes(0, 1))

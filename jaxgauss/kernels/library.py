@@ -1,0 +1,52 @@
+"""Factorisations by LAPACK or the accelerator's own library. The contracts are those of `blocks`."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgauss.kernels import lanes, rules
+from jaxgauss.kernels.repair import repaired
+
+
+def _first(a: Array) -> Array:
+    return jnp.moveaxis(a, -1, 0)
+
+
+def _last(a: Array) -> Array:
+    return jnp.moveaxis(a, 0, -1)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """a @ b in the operands' own precision. The default on recent GPUs keeps 10 bits."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def product(a: Array, b: Array) -> Array:
+    return _last(matmul(_first(a), _first(b)))
+
+
+def cholesky(matrix: Array) -> Array:
+    a = _first(matrix)
+    variances = a.diagonal(0, 1, 2)
+    spread = lax.sqrt(variances)
+    a = rules.symmetrised(a, a.mT, spread[:, None] * spread[:, :, None])
+    lower = lax.linalg.cholesky(a, symmetrize_input=False)
+    sound = jnp.isfinite(rules.pivot_scale(lower.diagonal(0, 1, 2) ** 2, variances)).all(1)
+    return _last(jnp.where(sound[:, None, None], lower, jnp.nan))
+
+
+def solve(lower: Array, right: Array) -> Array:
+    solved = lax.linalg.triangular_solve(_first(lower), _first(right), left_side=True, lower=True)
+    return _last(solved)
+
+
+def triangularise(matrix: Array, floor: Array) -> Array:
+    tall, peaks = _first(matrix).mT, rules.row_peak(matrix.swapaxes(0, 1))
+    # Reflections keep a small row's digits only if the large rows come first.
+    weight = abs(tall / jnp.where(peaks == 0, 1, peaks).T[:, None]).sum(2)
+    order = jnp.argsort(weight, axis=1, descending=True)
+    upper = jnp.linalg.qr(jnp.take_along_axis(tall, order[..., None], axis=1), mode="r")
+    pivots = upper.diagonal(0, 1, 2)
+    lower = _last(jnp.where(pivots[..., None] < 0, -upper, upper).mT)
+    # Rotations do better where most of a row cancelled, and they alone leave exact zeros.
+    failed = (abs(pivots).T <= rules.rounding(peaks) ** 0.5 * peaks).any(0)
+    return repaired(lower, failed, lanes.triangularise, (matrix, floor), axis=-1)

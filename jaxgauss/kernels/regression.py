@@ -1,0 +1,81 @@
+"""The posterior of a small state under many independent observations, in O(q p²)."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgauss.kernels import factor, update
+from jaxgauss.kernels.density import affine, normal_log_density
+from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.scatter import row_factor
+
+
+def _times(matrix: Array, x: Array) -> Array:
+    return affine(matrix, x, jnp.zeros(matrix.shape[-2], x.dtype))
+
+
+def _noisy(design: Array, lower: Array, residual: Array) -> tuple[Array, ...]:
+    """The new factor, the mean's shift and the evidence's two terms, under unit noise.
+
+    Write the state as mean + L u. With B = design L, u has precision I + BᵀB = (G Gᵀ)⁻¹, and the
+    rows [B G; G] have orthonormal columns.
+    """
+    effect = matmul(design, lower)
+    size = lower.shape[-1]
+    prior = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), (*effect.shape[:-2], size, size))
+    # Reversing the columns makes G lower triangular.
+    mirrored = row_factor(jnp.concatenate([effect[..., ::-1], prior], axis=-2), definite=True)
+    root = factor.inverse(mirrored).mT[..., ::-1, ::-1]
+    basis = matmul(effect, root)
+    fitted = _times(basis.mT, residual)
+    for _ in range(2):
+        # Refinement removes what the basis lacks in orthogonality, and the error of the long sum.
+        misfit, source = residual - _times(basis, fitted), _times(root, fitted)
+        fitted = fitted + _times(basis.mT, misfit) - _times(root.mT, source)
+    misfit, source = residual - _times(basis, fitted), _times(root, fitted)
+    distance = (misfit**2).sum(-1) + (source**2).sum(-1)
+    volume = 2 * jnp.log(mirrored.diagonal(0, -2, -1)).sum(-1)
+    return matmul(lower, root), _times(lower, source), distance, volume
+
+
+def _exact(matrix: Array, exact: Array, lower: Array, mean: Array, z: Array) -> tuple[Array, ...]:
+    """The update by the rows marked `exact`, rotated into at most p that say the same."""
+    size = lower.shape[-1]
+    rows = jnp.where(exact[..., None], matrix, 0)
+    triangle = row_factor(rows)
+    unused = (triangle.diagonal(0, -2, -1) == 0).astype(lower.dtype)
+    # The places left over hold 0 = 0 y + unit noise, which changes only the evidence's constant.
+    noise = unused[..., None] * jnp.eye(size, dtype=lower.dtype)[(None,) * (unused.ndim - 1)]
+    basis = matmul(factor.inverse(triangle + noise), rows.mT)
+    rotated = _times(basis, jnp.where(exact, z, 0)) * (1 - unused)
+    lower, mean, evidence = update.posterior(
+        triangle.mT, lower, noise, mean, rotated, jnp.zeros(size, lower.dtype)
+    )
+    independent = size - unused.sum(-1) == exact.sum(-1).astype(lower.dtype)
+    evidence = evidence + 0.5 * math.log(2 * math.pi) * unused.sum(-1)
+    return lower, mean, jnp.where(independent, evidence, jnp.nan)
+
+
+def posterior(
+    matrix: Array, lower: Array, spread: Array, mean: Array, z: Array
+) -> tuple[Array, Array, Array]:
+    """As `update.posterior`, for noise with standard deviations `spread` and a mean of zero.
+
+    All operands have the same number of batch axes.
+    """
+    exact = spread == 0
+    spread = jnp.where(exact, 1, spread)
+    weight = jnp.where(exact, 0, 1 / spread)
+    residual = affine(-matrix, mean, z) * weight
+    lower, shift, distance, volume = _noisy(matrix * weight[..., None], lower, residual)
+    volume = volume + 2 * jnp.log(spread).sum(-1)
+    evidence = normal_log_density(distance, volume, (~exact).sum(-1).astype(z.dtype))
+    lower, mean, rest = lax.cond(
+        exact.any(),
+        lambda lower, mean: _exact(matrix, exact, lower, mean, z),
+        lambda lower, mean: (lower, mean, jnp.zeros_like(evidence)),
+        lower,
+        mean + shift,
+    )
+    return lower, mean, evidence + rest

@@ -1,0 +1,102 @@
+"""The one table of size thresholds, and the choice of route that follows from it."""
+
+import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import jax
+
+SCALAR_SIZE = {"cpu": 0, "accelerator": 8}
+"""The largest matrix order that is written out entry by entry."""
+LANES_SIZE = {"cpu": 64, "accelerator": 8}
+"""The largest order that runs with the batch in the vector lanes. Above it, the library."""
+FEW_LANES, FEW_LANES_SIZE = 8, 16
+"""With fewer problems than the first in a tile, the library takes over above the second."""
+VECTOR_LANES = 16
+"""Tiles hold a multiple of this many problems where they can."""
+TILE_NUMBERS, TILE_LANES = 2**14, 128
+"""A tile of small problems has about this many numbers per matrix, and at least this many lanes.
+
+With fewer lanes LLVM unrolls the loop over them and no longer vectorises it.
+"""
+TILE_BYTES = 2**21
+"""Bytes in a tile of long datasets, enough for XLA to split one operation over its threads."""
+LONG_DATASET = 8
+"""A problem counts as a long dataset from this many matrices' worth of numbers."""
+PANEL = 8
+"""Rows that one loop of a blocked factorisation or solve finishes."""
+UNROLLED_SUM = 64
+"""The longest sum over lanes that is written out term by term."""
+MANY_POINTS = 32
+"""From this many points per Gaussian, the factor is inverted once and multiplied."""
+SCALAR_POINT_SIZE = 8
+"""The largest order at which that product is written out entry by entry."""
+BLOCK_ROWS = 2048
+"""Rows in one running sum. Longer datasets are summed in blocks, which keeps float32 accurate."""
+SHORT_DATASET = 32
+"""Up to this many rows, rotations in the lanes beat a library QR per dataset."""
+INFORMATION_COUNT = 8
+"""From this many observations, an update tries the information form before it rotates."""
+MANY_OBSERVATIONS = 16
+"""Above this many observations, and twice the state's size, diagonal noise is not made dense."""
+DENSE_SIZE = 32_768
+"""The largest dense covariance. One more row and it has over 2**30 entries."""
+
+
+class Arithmetic(enum.Enum):
+    SCALAR = "scalar"
+    LANES = "lanes"
+    LIBRARY = "library"
+
+
+@dataclass(frozen=True)
+class Route:
+    arithmetic: Arithmetic
+    tiled: bool
+    """Whether the work is cut into pieces for a CPU's cache, or done whole."""
+
+    @property
+    def compact(self) -> "Route":
+        """The route for rare repairs, whose compile time counts for more than their speed."""
+        return self
+
+
+_forced: list[Route] = []
+
+
+@contextmanager
+def forced(route: Route) -> Iterator[None]:
+    """Send every kernel down one route, to test or time it. Clears JAX's caches."""
+    _forced.append(route)
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        _forced.pop()
+        jax.clear_caches()
+
+
+def choose(
+    platform: str, devices: int, size: int, problems: int, numbers: int, itemsize: int
+) -> tuple[Route, int]:
+    """The route and the problems per tile, for matrices of order `size` in `numbers` of data."""
+    # A loop over tiles of a sharded batch would gather it onto every device.
+    tiled = _forced[-1].tiled if _forced else platform == "cpu" and devices == 1
+    lanes = min(problems, _lanes(size, numbers, itemsize)) if tiled else problems
+    if _forced:
+        return _forced[-1], lanes
+    if size <= SCALAR_SIZE[platform]:
+        arithmetic = Arithmetic.SCALAR
+    elif size > LANES_SIZE[platform] or (lanes < FEW_LANES and size > FEW_LANES_SIZE):
+        arithmetic = Arithmetic.LIBRARY
+    else:
+        arithmetic = Arithmetic.LANES
+    return Route(arithmetic, tiled), lanes
+
+
+def _lanes(size: int, numbers: int, itemsize: int) -> int:
+    lanes = max(TILE_BYTES // max(numbers * itemsize, 1), 1)
+    if numbers < LONG_DATASET * size**2:
+        lanes = min(lanes, max(TILE_NUMBERS // size**2, TILE_LANES))
+    return lanes // VECTOR_LANES * VECTOR_LANES or lanes

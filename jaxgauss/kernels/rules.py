@@ -1,0 +1,95 @@
+"""The steps of the factorisations that decide accuracy, elementwise and shared by every route.
+
+Every tolerance is relative, so rescaling a coordinate rescales the result and nothing else.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from functools import reduce
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgauss.kernels import routes
+
+
+def rounding(a: Array) -> float:
+    """The relative error that a few operations in the type of `a` can leave."""
+    return 4 * float(jnp.finfo(a.dtype).eps)
+
+
+def total(terms: Iterable[Array]) -> Array:
+    """A sum written out, which XLA vectorises over the lanes where it would not a reduction."""
+    return reduce(operator.add, terms)
+
+
+def _over_rows(a: Array, pair: Callable[..., Array], whole: Callable[..., Array]) -> Array:
+    if not 0 < len(a) <= routes.UNROLLED_SUM:
+        return whole(a, axis=0, initial=0)
+    return reduce(pair, rows(a))
+
+
+def rows(a: Array) -> list[Array]:
+    return [lax.index_in_dim(a, i, keepdims=False) for i in range(len(a))]
+
+
+def row_sum(a: Array) -> Array:
+    return _over_rows(a, lax.add, jnp.sum)
+
+
+def row_peak(a: Array) -> Array:
+    """The largest magnitude along the first axis."""
+    return _over_rows(abs(a), lax.max, jnp.max)
+
+
+def every_row(a: Array) -> Array:
+    return row_sum(jnp.where(a, 0, 1)) == 0
+
+
+def symmetrised(entry: Array, mirror: Array, scale: Array) -> Array:
+    """The mean of two mirrored entries, or NaN if they differ in the first half of their digits.
+
+    A computed inverse is symmetric only to its condition number times the rounding error.
+    """
+    close = abs(entry - mirror) <= float(jnp.finfo(entry.dtype).eps) ** 0.5 * scale
+    return jnp.where(close, 0.5 * entry + 0.5 * mirror, jnp.nan)
+
+
+def pivot_scale(pivot: Array, variance: Array) -> Array:
+    """1/sqrt(pivot), or NaN if rounding is all that is left of `variance`."""
+    return lax.rsqrt(jnp.where(pivot > rounding(pivot) * variance, pivot, jnp.nan))
+
+
+def kept_digits(pivots: Array, variances: Array) -> Array:
+    """Whether a factor of a Gram matrix is nearly as good as one from rotations, for each lane.
+
+    A pivot whose square is a share s of its variance has error eps/s, against eps/sqrt(s).
+    """
+    floor = jnp.maximum(variances / 64, float(jnp.finfo(pivots.dtype).tiny) / rounding(pivots))
+    return every_row(pivots**2 > floor)
+
+
+def rotation_scale(peak: Array, floor: Array) -> Array:
+    """What brings a row with largest entry `peak` to 1, or 0 if the row is not above `floor`."""
+    return jnp.where(peak <= floor, 0, 1 / peak)
+
+
+def rotation(kept: Array, cleared: Array, scale: Array) -> tuple[Array, Array]:
+    """The cosine and sine that turn (kept, cleared) into (length, 0)."""
+    kept, cleared = kept * scale, cleared * scale
+    square = kept * kept + cleared * cleared
+    inverse = lax.rsqrt(square)
+    still = (square == 0) | ((cleared == 0) & (kept > 0))
+    return jnp.where(still, 1, kept * inverse), jnp.where(still, 0, cleared * inverse)
+
+
+def rotated(cosine: Array, sine: Array, kept: Array, cleared: Array) -> tuple[Array, Array]:
+    """Two columns after a rotation.
+
+    What cancels to rounding error becomes exactly zero: a later exact observation would otherwise
+    take the residue for information.
+    """
+    own = cosine * cleared
+    rest = own - sine * kept
+    rest = jnp.where(abs(rest) < rounding(rest) * abs(own), 0, rest)
+    return cosine * kept + sine * cleared, rest

@@ -1,0 +1,39 @@
+"""Why a dataset could not be fitted, or not well."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """The outcome of a fit. `Fit.status` holds one for each dataset, as an integer."""
+
+    OK = 0
+    SINGULAR = 1
+    EMPTY = 2
+    NON_FINITE = 3
+    LOW_PRECISION = 4
+    NOT_CONVERGED = 5
+    COLLAPSED = 6
+
+
+EXPLANATIONS = {
+    Status.SINGULAR: (
+        "the covariance has no inverse and so no density: there are too few rows, or a column is"
+        " constant or a combination of others"
+    ),
+    Status.EMPTY: "there are no rows, or no more than ddof",
+    Status.NON_FINITE: "the data hold NaN or infinity",
+    Status.LOW_PRECISION: (
+        "a column's spread is within a few units of rounding of its mean; subtract an offset first,"
+        ' or pass float64 after jax.config.update("jax_enable_x64", True)'
+    ),
+    Status.NOT_CONVERGED: "the iteration stopped at max_iter",
+    Status.COLLAPSED: "a component shrank onto the floor of its covariance",
+}
+
+
+class FitWarning(UserWarning):
+    """Some datasets of a direct call have a status other than `OK`."""
+
+
+class FitError(ValueError):
+    """Raised by `Fit.raise_if_failed`."""
