@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance, embed_diagonal
+from jaxgauss.kernels import rules
 from jaxgauss.kernels.scatter import row_factor
 
 
@@ -36,7 +37,7 @@ class Independent(Covariance):
         return mean + self.spread() * white
 
     def log_determinant(self) -> Array:
-        return 2 * jnp.log(self.spread()).sum(-1)
+        return 2 * rules.logarithm(self.spread()).sum(-1)
 
     def variance(self) -> Array:
         return self.spread() ** 2

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance
-from jaxgauss.kernels import density, update
+from jaxgauss.kernels import density, rules, update
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +25,7 @@ class Full(Covariance):
         return density.affine(self.lower, white, mean)
 
     def log_determinant(self) -> Array:
-        return 2 * jnp.log(self.lower.diagonal(0, -2, -1)).sum(-1)
+        return 2 * rules.logarithm(self.lower.diagonal(0, -2, -1)).sum(-1)
 
     def variance(self) -> Array:
         return (self.lower**2).sum(-1)

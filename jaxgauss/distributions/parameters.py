@@ -52,9 +52,9 @@ def _matrix_faults(name: str, matrix: Array, invalid: Array) -> dict[str, Any]:
     if name == "lower":
         hint = "is not lower triangular (transpose an upper factor; pass a covariance to from_cov)"
         return {_NOT_FINITE: ~finite, hint: invalid}
-    spread = np.sqrt(abs(np.asarray(matrix).diagonal(0, -2, -1)))
-    with np.errstate(invalid="ignore"):
-        scale = spread[..., None] * spread[..., None, :]
+    matrix = jnp.asarray(matrix)
+    spread = jnp.sqrt(abs(matrix.diagonal(0, -2, -1)))
+    scale = spread[..., None] * spread[..., None, :]
     skew = jnp.isnan(rules.symmetrised(matrix, matrix.mT, scale)).any((-2, -1))
     kind = "definite" if name == "precision" else "semi-definite"
     return {_NOT_FINITE: ~finite, "is not symmetric": skew, f"is not positive {kind}": invalid}

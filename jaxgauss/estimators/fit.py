@@ -83,6 +83,8 @@ def _fit(x: Array, mean: Array | None, origin: Array | None, ddof: Array, covari
     if count == 0:
         x = jnp.full((*x.shape[:-2], 1, size), jnp.nan, x.dtype)
     mean, root = scatter(x, mean, full=full)
+    # Selecting stops the NaN cotangents of a failed dataset before they reach shared parameters.
+    mean, root = (jnp.where(jnp.isnan(a), jnp.nan, a) for a in (mean, root))
     if origin is not None:
         mean = mean + jnp.broadcast_to(origin, mean.shape)
     empty = count <= ddof

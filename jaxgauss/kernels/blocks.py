@@ -16,8 +16,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from jaxgauss.kernels import lanes, library, routes, rules, scalar
+from jaxgauss.kernels.layout import fenced
 from jaxgauss.kernels.routes import Arithmetic, Route
 
+_PROBES = 4
 _METHODS = {Arithmetic.SCALAR: scalar, Arithmetic.LANES: lanes, Arithmetic.LIBRARY: library}
 
 
@@ -41,7 +43,7 @@ def _multiply(a: Array, b: Array, *, route: Route) -> Array:
     if route.arithmetic is Arithmetic.SCALAR:
         return lanes.product(a, b)
     # Each operand is read many times, so XLA must not recompute it on the way in.
-    return lax.optimization_barrier(lanes.product(*lax.optimization_barrier((a, b))))
+    return fenced(lanes.product(fenced(a), fenced(b)))
 
 
 def _transpose_product(cotangent: Any, a: Any, b: Any, *, route: Route) -> list[Array | None]:
@@ -97,6 +99,25 @@ def _inverse_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Arra
     # From W L = I: dW = -W dL W.
     value = inverse(route, *primals)
     return value, -product(route, product(route, value, *tangents), value)
+
+
+def kept_digits(route: Route, lower: Array, variances: Array, limit: float = 256) -> Array:
+    """For each lane, whether squaring cost `lower` less than `limit` units of rounding.
+
+    `lower` is the factor of a matrix whose entries carry errors at the size of `variances`. The
+    error of pivot j is eps times the squared length of row j of lower⁻¹ diag(sqrt(variances)), where
+    rotations would leave the root of that. The pivots show one entry of each row; a few fixed
+    probes estimate the rest, which matters when several mild dependences multiply.
+    """
+    size, square = len(lower), pivots(route, lower) ** 2
+    underflow = float(jnp.finfo(lower.dtype).tiny) / rules.rounding(lower)
+    sound = square > jnp.maximum(variances / limit, underflow)
+    if size > 2:
+        probes = np.random.default_rng(0).standard_normal((size, _PROBES)) / _PROBES**0.5
+        probes = jnp.asarray(probes if size > _PROBES else np.eye(size), lower.dtype)[..., None]
+        image = _METHODS[route.arithmetic].solve(lower, probes * lax.sqrt(variances)[:, None])
+        sound &= rules.row_sum(transpose(image) ** 2) < limit
+    return rules.every_row(sound)
 
 
 def with_unit_pivots(lower: Array) -> Array:

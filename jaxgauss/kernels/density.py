@@ -30,47 +30,52 @@ def log_determinant(route: Route, lower: Array) -> Array:
     return 2 * rules.row_sum(jnp.log(blocks.pivots(route, lower)))
 
 
-def _many(residual: Array) -> bool:
-    return residual.shape[1] >= routes.MANY_POINTS
+def _many(*points: Array) -> bool:
+    return max(a.shape[1] for a in points) >= routes.MANY_POINTS
 
 
 @jax.custom_jvp
-def _squared_image(matrix: Array, residual: Array) -> Array:
-    """|matrix r|² for triangles (lanes, p, p) and points (lanes, n, p), in one pass over them."""
+def _squared_image(matrix: Array, x: Array, mean: Array) -> Array:
+    """|matrix (x - mean)|² for triangles (lanes, p, p) and points (lanes, n, p), in one pass."""
     size = matrix.shape[-1]
     if size <= routes.SCALAR_POINT_SIZE:
-        r = [residual[..., j] for j in range(size)]
+        r = [x[..., j] - mean[..., j] for j in range(size)]
         rows = (
             rules.total(matrix[:, i, j, None] * r[j] for j in range(i + 1)) for i in range(size)
         )
         return overflowed(rules.total(row**2 for row in rows), rules.total(map(abs, r)))
-    distance = (matmul(residual, matrix.mT) ** 2).sum(-1)
-    return overflowed(distance, distance)
+    distance = lax.optimization_barrier((matmul(x - mean, matrix.mT) ** 2).sum(-1))
+    # The second pass over the points runs only if there is a NaN to explain.
+    return lax.cond(
+        jnp.isnan(distance.sum()),
+        lambda: overflowed(distance, abs(x - mean).sum(-1)),
+        lambda: distance,
+    )
 
 
 @_squared_image.defjvp
 def _squared_image_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (matrix, residual), (d_matrix, d_residual) = primals, tangents
-    moved = matmul(d_residual, matrix.mT) + matmul(residual, d_matrix.mT)
-    return _squared_image(*primals), 2 * (matmul(residual, matrix.mT) * moved).sum(-1)
+    (matrix, x, mean), (d_matrix, d_x, d_mean) = primals, tangents
+    moved = matmul(d_x - d_mean, matrix.mT) + matmul(x - mean, d_matrix.mT)
+    return _squared_image(*primals), 2 * (matmul(x - mean, matrix.mT) * moved).sum(-1)
 
 
-def _distance(route: Route, lower: Array, residual: Array) -> Array:
+def _distance(route: Route, lower: Array, x: Array, mean: Array) -> Array:
     """Squared Mahalanobis distances (lanes, n), for a factor that is already in the lanes."""
-    if _many(residual):
-        return _squared_image(from_lanes(route, blocks.inverse(route, lower)), residual)
-    residual = points_to_lanes(route, residual)
+    if _many(x, mean):
+        return _squared_image(from_lanes(route, blocks.inverse(route, lower)), x, mean)
+    residual = points_to_lanes(route, x - mean)
     distance = rules.row_sum(blocks.solve(route, lower, residual) ** 2)
     return overflowed(distance, rules.row_sum(abs(residual))).T
 
 
-def _log_density(route: Route, lower: Array, residual: Array) -> Array:
+def _log_density(route: Route, lower: Array, x: Array, mean: Array) -> Array:
     volume = log_determinant(route, lower)[:, None]
-    return normal_log_density(_distance(route, lower, residual), volume, len(lower))
+    return normal_log_density(_distance(route, lower, x, mean), volume, len(lower))
 
 
-def _factor_and_score(route: Route, cov: Array, residual: Array) -> Array:
-    return _log_density(route, blocks.cholesky(route, cov), residual)
+def _factor_and_score(route: Route, cov: Array, x: Array, mean: Array) -> Array:
+    return _log_density(route, blocks.cholesky(route, cov), x, mean)
 
 
 _score_few = jax.custom_jvp(_factor_and_score, nondiff_argnums=(0,))
@@ -78,27 +83,24 @@ _score_few = jax.custom_jvp(_factor_and_score, nondiff_argnums=(0,))
 
 @_score_few.defjvp
 def _score_few_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # With a = Σ⁻¹ r: d ln f = ½ aᵀ dΣ a - ½ tr(Σ⁻¹ dΣ) - aᵀ dr. No tangent of the factor is needed.
-    (cov, residual), (d_cov, d_residual) = primals, tangents
+    # With a = Σ⁻¹ r: d ln f = ½ aᵀ dΣ a - ½ tr(Σ⁻¹ dΣ) - aᵀ dr. The factor needs no tangent.
+    (cov, x, mean), (d_cov, d_x, d_mean) = primals, tangents
     whitener = blocks.inverse(route, blocks.cholesky(route, cov))
     precision = blocks.product(route, blocks.transpose(whitener), whitener)
-    whitened = blocks.product(route, whitener, points_to_lanes(route, residual))
+    whitened = blocks.product(route, whitener, points_to_lanes(route, x - mean))
     pull = blocks.product(route, blocks.transpose(whitener), whitened)
     slope = 0.5 * (pull[:, None] * pull[None] - precision[:, :, None])
-    tangent = (slope * d_cov[:, :, None]).sum((0, 1)) - (
-        pull * points_to_lanes(route, d_residual)
-    ).sum(0)
-    return _score_few(route, cov, residual), tangent.T
+    by_point = (pull * points_to_lanes(route, d_x - d_mean)).sum(0)
+    return _score_few(route, *primals), ((slope * d_cov[:, :, None]).sum((0, 1)) - by_point).T
 
 
 def _logpdf_kernel(route: Route, cov: Array, x: Array, mean: Array) -> list[Array]:
-    residual = x - mean
-    score = _factor_and_score if _many(residual) else _score_few
-    return [score(route, to_lanes(route, cov), residual)[..., None]]
+    score = _factor_and_score if _many(x, mean) else _score_few
+    return [score(route, to_lanes(route, cov), x, mean)[..., None]]
 
 
 def _log_prob_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Array]:
-    return [_log_density(route, to_lanes(route, lower), x - mean)[..., None]]
+    return [_log_density(route, to_lanes(route, lower), x, mean)[..., None]]
 
 
 def _definite(route: Route, lower: Array) -> Array:
@@ -108,7 +110,7 @@ def _definite(route: Route, lower: Array) -> Array:
 def _distance_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Array]:
     lower = to_lanes(route, lower)
     return [
-        jnp.where(_definite(route, lower), _distance(route, lower, x - mean)[..., None], jnp.nan)
+        jnp.where(_definite(route, lower), _distance(route, lower, x, mean)[..., None], jnp.nan)
     ]
 
 
@@ -131,7 +133,7 @@ def _affine_kernel(route: Route, matrix: Array, x: Array, offset: Array) -> list
 
 
 def _per_point(kernel: Any, matrix: Array, x: Array, mean: Array) -> Array:
-    return run(kernel, [matrix], [x, mean], [(1,)], size=matrix.shape[-1])[0][..., 0]
+    return run(kernel, [matrix], [x, mean], [(1,)], size=matrix.shape[-1], streams=True)[0][..., 0]
 
 
 def logpdf(cov: Array, x: Array, mean: Array) -> Array:

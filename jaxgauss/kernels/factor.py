@@ -45,8 +45,9 @@ def _pivoted(route: Route, matrix: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def semidefinite_factor(route: Route, matrix: Array) -> Array:
     lower = blocks.cholesky(route, matrix)
-    clear = blocks.pivots(route, lower) ** 2 > 256 * rules.rounding(lower) * lanes.diagonal(matrix)
-    return repaired(lower, ~rules.every_row(clear), partial(_pivoted, route), (matrix,), axis=-1)
+    # Closer to singular than this, a pivot that should be zero can pass for a real one.
+    clear = blocks.kept_digits(route, lower, lanes.diagonal(matrix), 0.01 / rules.rounding(lower))
+    return repaired(lower, ~clear, partial(_pivoted, route), (matrix,), axis=-1)
 
 
 @semidefinite_factor.defjvp

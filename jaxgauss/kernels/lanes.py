@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import routes, rules
+from jaxgauss.kernels.layout import fenced
 
 _STAGES = 4
 
@@ -22,15 +23,22 @@ def diagonal(a: Array) -> Array:
     return lax.slice_in_dim(a.reshape(-1, a.shape[-1]), 0, None, len(a) + 1)
 
 
-def product(a: Array, b: Array, start: Array | float = 0.0, sign: int = 1) -> Array:
-    """start + sign · a b, for a of shape (r, k, lanes) and b of shape (k, c, lanes)."""
-    total = jnp.asarray(start, a.dtype)
+def _add_product(total: Array, a: Array, b: Array, add: Callable[..., Array] = jnp.add) -> Array:
     for k in range(len(b)):
-        if k and k % routes.PANEL == 0:
-            # A longer sum in one loop runs out of registers.
-            total = lax.optimization_barrier(total)
-        term = lax.slice_in_dim(a, k, k + 1, axis=1) * lax.slice_in_dim(b, k, k + 1)
-        total = total + term if sign > 0 else total - term
+        total = add(total, lax.slice_in_dim(a, k, k + 1, axis=1) * lax.slice_in_dim(b, k, k + 1))
+    return total
+
+
+def _less_product(total: Array, a: Array, b: Array) -> Array:
+    return _add_product(total, a, b, jnp.subtract)
+
+
+def product(a: Array, b: Array) -> Array:
+    """(r, k, lanes) times (k, c, lanes). A longer sum than a panel's would run out of registers."""
+    total = _add_product(a[:, :1] * b[:1], a[:, 1 : routes.PANEL], b[1 : routes.PANEL])
+    for start in range(routes.PANEL, len(b), routes.PANEL):
+        panel = slice(start, start + routes.PANEL)
+        total = _add_product(fenced(total), a[:, panel], b[panel])
     return total
 
 
@@ -40,7 +48,7 @@ def _substitute(
     """Rows with done[j] = finish(j, panel[j] - sum over k < j of weights(j, done)[k] done[k])."""
 
     def step(j: Array, done: Array) -> Array:
-        row = product(weights(j, done)[None, :-1], done[:-1], take(panel, j)[None], -1)[0]
+        row = _less_product(take(panel, j)[None], weights(j, done)[None, :-1], done[:-1])[0]
         return put(done, finish(j, lax.optimization_barrier(row)), j)
 
     return lax.fori_loop(0, len(panel), step, jnp.zeros_like(panel))
@@ -77,8 +85,8 @@ def cholesky(matrix: Array) -> Array:
         )
         for earlier in blocks:
             rows = earlier[:, -panel.shape[1] :]
-            panel = product(rows[:, : len(panel)].swapaxes(0, 1), rows, panel, -1)
-            panel = lax.optimization_barrier(panel)
+            panel = _less_product(panel, rows[:, : len(panel)].swapaxes(0, 1), rows)
+            panel = fenced(panel)
         blocks.append(_substitute(panel, lambda j, done: take(done, j, 1), partial(finish, start)))
     return _assemble(blocks, matrix.shape).swapaxes(0, 1)
 
@@ -88,9 +96,9 @@ def solve(lower: Array, right: Array) -> Array:
     for start, end in _panels(len(lower)):
         panel, block = right[start:end], lower[start:end, start:end]
         for (first, last), solved in zip(_panels(len(lower)), blocks, strict=False):
-            panel = product(lower[start:end, first:last], solved, panel, -1)
+            panel = _less_product(panel, lower[start:end, first:last], solved)
             if right.shape[1] > 1:
-                panel = lax.optimization_barrier(panel)
+                panel = fenced(panel)
         inverse = 1 / diagonal(block)
         done = _substitute(
             panel,

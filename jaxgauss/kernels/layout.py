@@ -1,5 +1,6 @@
 """Moving the batch between the first axis, where users have it, and the vector lanes."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
@@ -9,10 +10,21 @@ from jax.interpreters import ad, mlir
 from jaxgauss.kernels.routes import Arithmetic, Route
 
 
+def fenced(a: Array) -> Array:
+    """`a`, computed once and stored, where XLA would recompute it inside each of its readers."""
+    if jax.__version_info__ >= (0, 11) or a.size == 0:
+        return lax.optimization_barrier(a)
+    # Older compilers drop barriers before they fuse, but not a loop that only the data keep idle.
+    return lax.while_loop(lambda a: abs(a[(0,) * a.ndim]) < 0, jnp.negative, a)
+
+
+def row_major(a: Array) -> Array:
+    return with_layout_constraint(a, Layout(tuple(range(a.ndim))))
+
+
 def _copy_transposed(a: Array) -> Array:
     # Without the constraint XLA keeps the bytes where they are and only relabels the axes.
-    moved = with_layout_constraint(lax.optimization_barrier(a).mT, Layout(tuple(range(a.ndim))))
-    return lax.optimization_barrier(moved)
+    return fenced(row_major(fenced(a).mT))
 
 
 # A primitive, so that the constraint also follows the move when a gradient runs it backwards.

@@ -75,7 +75,7 @@ def _inform(route: Route, joint: Joint, floor: Array, residual: Array) -> Update
         rules.row_sum((white - times(effect, source)) ** 2) + rules.row_sum(source**2),
         log_determinant(route, seen) + log_determinant(route, root),
     )
-    sound = rules.kept_digits(blocks.pivots(route, root), blocks.pivots(route, precision))
+    sound = blocks.kept_digits(route, root, blocks.pivots(route, precision), limit=64)
     # With noise far below the signal, `white` is huge and its misfit cancels.
     sound &= rules.row_peak(blocks.pivots(route, precision)) < rules.rounding(root) ** -0.5
     return repaired(update, ~sound, partial(_rotate, route), (joint, floor, residual), axis=-1)

@@ -41,6 +41,7 @@ def run(
     results: Sequence[tuple[int, ...]],
     *,
     size: int,
+    streams: bool = False,
     **options: Any,
 ) -> Sequence[Array]:
     """Map `kernel` over the broadcast batch of `matrices` (..., r, c) and `points` (..., k).
@@ -49,6 +50,7 @@ def run(
     batch positions that share all their matrices, so work on a shared matrix is done once.
     `results` holds each output's core shape: (r, c) for a matrix, which keeps size-1 axes where it
     is shared, and (k,) for a point. `size` is the order of the matrices, which picks the route.
+    `streams` says that XLA fuses the kernel into one pass over many points, so tiles would only copy.
     """
     operands = [*matrices, *points]
     ranks = (2,) * len(matrices) + (1,) * len(points)
@@ -66,6 +68,7 @@ def run(
             all(a.shape[axis] == 1 for a in operands[: len(matrices)]) for axis in range(depth)
         ),
         size=size,
+        streams=streams,
     )
     return _kernel.bind(*operands, call=call)
 
@@ -108,6 +111,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
         call,
         kernel=Pushforward(call.kernel, moving),
         ranks=call.ranks + tuple(call.ranks[i] for i in moving),
+        streams=False,
     )
     return (
         _kernel.bind(*primals, call=call),

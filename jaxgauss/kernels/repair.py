@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import routes
+from jaxgauss.kernels.layout import row_major
 
 Values = TypeVar("Values")
 
@@ -28,10 +29,10 @@ def repaired(
     def select(new: Array, old: Array) -> Array:
         return jnp.where(lax.broadcast_in_dim(failed, old.shape, [axis % old.ndim]), new, old)
 
-    def whole(values: Values) -> Values:
+    def whole(values: Values, operands: Any) -> Values:
         return jax.tree.map(select, method(*operands), values)
 
-    def gathered(values: Values) -> Values:
+    def gathered(values: Values, operands: Any) -> Values:
         (queue,) = jnp.nonzero(failed, size=_ROUNDS * width, fill_value=jnp.argmax(failed))
 
         def step(index: Array, values: Values) -> Values:
@@ -42,4 +43,8 @@ def repaired(
 
         return lax.fori_loop(0, -(-failed.sum() // width), step, values)
 
-    return lax.cond(failed.any(), whole if lanes <= width else gathered, lambda a: a, values)
+    def mend(values: Values) -> Values:
+        # Or XLA would copy the operands into the layout that suits `method`, on the fast path too.
+        return (whole if lanes <= width else gathered)(values, jax.tree.map(row_major, operands))
+
+    return lax.cond(failed.any(), mend, lambda values: values, values)

@@ -40,6 +40,8 @@ INFORMATION_COUNT = 8
 """From this many observations, an update tries the information form before it rotates."""
 MANY_OBSERVATIONS = 16
 """Above this many observations, and twice the state's size, diagonal noise is not made dense."""
+JACOBI_SIZE = 6
+"""The largest order at which rotations in the lanes find principal axes faster than the library."""
 DENSE_SIZE = 32_768
 """The largest dense covariance. One more row and it has over 2**30 entries."""
 

@@ -38,10 +38,10 @@ def rough_mean(x: Array) -> Array:
     return sample[0] + sum(row - sample[0] for row in sample) / len(sample)
 
 
-def by_blocks(route: Route, rows: Rows, summarise: Callable[[Array], Summary]) -> Summary:
-    """`summarise` of centred blocks (lanes, blocks, p, length), joined along the block axis.
+def by_blocks(route: Route, rows: Rows, summarise: Callable[[Array, Array], Summary]) -> Summary:
+    """`summarise` of centred blocks (lanes, blocks, length, p), joined along the block axis.
 
-    Blocks are filled up with rows of zeros.
+    It also gets their transposes, along which sums are fast. Blocks are filled up with zeros.
     """
     x = rows.x
     lanes, count, size = x.shape
@@ -52,11 +52,11 @@ def by_blocks(route: Route, rows: Rows, summarise: Callable[[Array], Summary]) -
     span = group * length
 
     def summarise_span(x: Array, fresh: Array | None) -> Summary:
-        block = transposed(route, x.reshape(lanes, group, length, size))
-        block = (block - rows.shift[..., None]) - rows.offset[..., None]
+        block = (x.reshape(lanes, group, length, size) - rows.shift[:, None]) - rows.offset[:, None]
         if fresh is not None:
-            block = jnp.where(fresh.reshape(1, group, 1, length), block, 0)
-        return summarise(block)
+            block = jnp.where(fresh.reshape(1, group, length, 1), block, 0)
+        block = lax.optimization_barrier(block) if route.tiled else block
+        return summarise(block, transposed(route, block))
 
     if span == count:
         return summarise_span(x, None)

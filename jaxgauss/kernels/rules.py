@@ -60,13 +60,9 @@ def pivot_scale(pivot: Array, variance: Array) -> Array:
     return lax.rsqrt(jnp.where(pivot > rounding(pivot) * variance, pivot, jnp.nan))
 
 
-def kept_digits(pivots: Array, variances: Array) -> Array:
-    """Whether a factor of a Gram matrix is nearly as good as one from rotations, for each lane.
-
-    A pivot whose square is a share s of its variance has error eps/s, against eps/sqrt(s).
-    """
-    floor = jnp.maximum(variances / 64, float(jnp.finfo(pivots.dtype).tiny) / rounding(pivots))
-    return every_row(pivots**2 > floor)
+def logarithm(a: Array) -> Array:
+    """ln a, with a slope of zero at zero, where a masked cotangent would otherwise become NaN."""
+    return jnp.where(a == 0, -jnp.inf, jnp.log(jnp.where(a == 0, 1, a)))
 
 
 def rotation_scale(peak: Array, floor: Array) -> Array:

@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgauss.kernels import blocks, lanes, routes, rules
-from jaxgauss.kernels.layout import from_lanes, to_lanes
+from jaxgauss.kernels.layout import from_lanes, to_lanes, transposed
 from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.repair import repaired
@@ -20,14 +20,10 @@ from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.rows import Rows, block_sum, by_blocks, rough_mean
 
 
-def _gram(block: Array) -> Array:
-    return matmul(block, block.mT)
-
-
 def _orthogonal(route: Route, definite: bool, estimated: bool, rows: Rows) -> Array:
     _, count, size = rows.x.shape
     if count > max(size, routes.SHORT_DATASET):
-        triangles = by_blocks(route, rows, lambda block: jnp.linalg.qr(block.mT, mode="r"))
+        triangles = by_blocks(route, rows, lambda block, _: jnp.linalg.qr(block, mode="r"))
         short = triangles.reshape(len(triangles), -1, size)
         short = jnp.linalg.qr(short, mode="r") if triangles.shape[1] > 1 else short
     else:
@@ -46,41 +42,52 @@ def _rewhitened(route: Route, definite: bool, estimated: bool, rows: Rows, gram:
     ridge = 4 * rules.rounding(gram) * len(gram) ** 0.5
     first = blocks.cholesky(route, gram * (1 + ridge * blocks.identity(gram)))
     whitener = from_lanes(route, blocks.inverse(route, first))[:, None]
-    white = to_lanes(route, block_sum(by_blocks(route, rows, lambda b: _gram(matmul(whitener, b)))))
+
+    def whitened_gram(block: Array, _: Array) -> Array:
+        block = matmul(block, whitener.mT)
+        return matmul(transposed(route, block), block)
+
+    white = to_lanes(route, block_sum(by_blocks(route, rows, whitened_gram)))
     second = blocks.cholesky(route, white)
     lower = blocks.product(route, first, second)
-    sound = rules.kept_digits(blocks.pivots(route, second), lanes.diagonal(white))
+    sound = blocks.kept_digits(route, second, lanes.diagonal(white))
     # A pivot near the rounding error may stand for a zero, which only the last method can tell.
     sound &= rules.every_row(blocks.pivots(route, lower) > 16 * blocks.dependence_floor(lower))
     last = partial(_orthogonal, route.compact, definite, estimated)
     return repaired(from_lanes(route, lower), ~sound, last, (rows,), axis=0)
 
 
-def _start(x: Array, mean: Array | None) -> Rows:
+def _start(route: Route, x: Array, mean: Array | None) -> tuple[Array, Rows]:
+    """A shift near the mean, and the rows less that shift."""
     shift = rough_mean(x) if mean is None else mean
-    return Rows(x, shift, jnp.zeros_like(shift))
+    zero = jnp.zeros_like(shift)
+    if route.tiled and x.size * x.dtype.itemsize <= routes.TILE_BYTES:
+        # The tile is copied out of the batch in any case, so the shift comes free.
+        return shift, Rows(lax.optimization_barrier(x - shift), zero, zero)
+    return shift, Rows(x, shift, zero)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _full(route: Route, definite: bool, x: Array, mean: Array | None) -> tuple[Array, Array]:
-    (_, count, size), rows, estimated = x.shape, _start(x, mean), mean is None
+    (_, count, size), estimated = x.shape, mean is None
+    shift, rows = _start(route, x, mean)
     if count <= size:
         total = rows.centred().sum(1, keepdims=True)
         rows = rows._replace(offset=total / count) if estimated else rows
         finite = jnp.isfinite(total).all(2, keepdims=True)
         root = _orthogonal(route, definite, estimated, rows)
-        return rows.shift + rows.offset, jnp.where(finite, root, jnp.nan)
-    total, raw = map(block_sum, by_blocks(route, rows, lambda b: (b.sum(-1), _gram(b))))
+        return shift + rows.offset, jnp.where(finite, root, jnp.nan)
+    total, raw = map(block_sum, by_blocks(route, rows, lambda b, t: (t.sum(-1), matmul(t, b))))
     rows = rows._replace(offset=total[:, None] / count) if estimated else rows
     total, raw_lanes = to_lanes(route, total[:, None]), to_lanes(route, raw)
     gram = raw_lanes - blocks.transpose(total) * (total / count) if estimated else raw_lanes
     lower = blocks.cholesky(route, gram)
     finite = rules.every_row(jnp.isfinite(total[0]))
-    failed = finite & ~rules.kept_digits(blocks.pivots(route, lower), lanes.diagonal(raw_lanes))
+    failed = finite & ~blocks.kept_digits(route, lower, lanes.diagonal(raw_lanes))
     root = from_lanes(route, jnp.where(finite[None, None], lower, jnp.nan))
     again = partial(_rewhitened, route.compact, definite, estimated)
     root = repaired(root, failed, again, (rows, jnp.moveaxis(gram, -1, 0)), axis=0)
-    return rows.shift + rows.offset, root
+    return shift + rows.offset, root
 
 
 def _centred_pair(primals: Any, tangents: Any, centre: Array) -> tuple[Array, Array, Array]:
@@ -104,14 +111,14 @@ def _full_jvp(route: Route, definite: bool, primals: Any, tangents: Any) -> Any:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _diagonal(route: Route, x: Array, mean: Array | None) -> tuple[Array, Array]:
-    rows = _start(x, mean)
-    total, peak = by_blocks(route, rows, lambda block: (block.sum(-1), abs(block).max(-1)))
+    shift, rows = _start(route, x, mean)
+    total, peak = by_blocks(route, rows, lambda _, t: (t.sum(-1), abs(t).max(-1)))
     total, peak = block_sum(total)[:, None], peak.max(1, keepdims=True)
     rows = rows._replace(offset=total / x.shape[1]) if mean is None else rows
     # Scaling first keeps the squares inside the floating-point range.
     scale = jnp.where(peak == 0, 0, 1 / peak)[..., None]
-    squares = block_sum(by_blocks(route, rows, lambda block: ((block * scale) ** 2).sum(-1)))
-    return rows.shift + rows.offset, peak * jnp.sqrt(squares[:, None])
+    squares = block_sum(by_blocks(route, rows, lambda _, t: ((t * scale) ** 2).sum(-1)))
+    return shift + rows.offset, peak * jnp.sqrt(squares[:, None])
 
 
 @_diagonal.defjvp

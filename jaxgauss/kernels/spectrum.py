@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, rules
+from jaxgauss.kernels import blocks, routes, rules
 from jaxgauss.kernels.layout import from_lanes, to_lanes
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Arithmetic, Route
@@ -58,7 +58,7 @@ def _jacobi(lower: Array) -> tuple[Array, Array]:
 def _decompose(route: Route, lower: Array) -> tuple[Array, Array]:
     failed = jnp.isnan(lower[-1:, -1])
     lower = jnp.where(failed[None], 0, lower)
-    if route.arithmetic is Arithmetic.LIBRARY:
+    if route.arithmetic is Arithmetic.LIBRARY or len(lower) > routes.JACOBI_SIZE:
         axes, spreads, _ = jnp.linalg.svd(jnp.moveaxis(lower, -1, 0))
         variances, axes = spreads.T**2, jnp.moveaxis(axes, 0, -1)
     else:

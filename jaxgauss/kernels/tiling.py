@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgauss.kernels import routes
+
+_MERGED = (True, False, True)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Call:
     point_axes: tuple[bool, ...]
     """For each batch axis, whether it counts points (no matrix varies along it) or problems."""
     size: int
+    streams: bool
     sums_points: bool = False
     """Set on pullbacks, which add up their points: a later `vmap` axis must not join those."""
 
@@ -57,82 +61,86 @@ class Call:
         ]
 
 
-class _Grid:
-    """Views an array as (points before, problems, points after, *core), if possible for free."""
-
-    def __init__(self, call: Call, batch: tuple[int, ...]) -> None:
-        self.call, self.batch = call, batch
-        problems = [axis for axis, point in enumerate(call.point_axes) if not point]
-        before = list(range(problems[0] if problems else 0))
-        after = [axis for axis in range(len(batch)) if axis not in before + problems]
-        self.groups = before, problems, after
-        self.order = before + problems + after
-
-    def shape(self, extent: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(math.prod(extent[axis] for axis in group) for group in self.groups)
-
-    def view(self, a: Array) -> Array:
-        depth = len(self.batch)
-        extent = self.call.extent(
-            self.batch,
-            problems=any(a.shape[axis] != 1 for axis in self.groups[1]),
-            points=self.call.varies_by_point(a.shape),
-        )
-        a = jnp.broadcast_to(a, extent + a.shape[depth:])
-        return jnp.moveaxis(a, self.order, range(depth)).reshape(
-            self.shape(extent) + a.shape[depth:]
-        )
-
-    def restore(self, a: Array, shape: tuple[int, ...]) -> Array:
-        a = a.reshape(tuple(shape[axis] for axis in self.order) + a.shape[3:])
-        return jnp.moveaxis(a, range(len(self.order)), self.order)
-
-
 def feed(call: Call, platform: str, devices: int, *operands: Array) -> list[Array]:
     """Run the kernel of `call` over the whole batch."""
     batch, dtype = call.batch_shape(operands), operands[0].dtype
     shapes = call.result_shapes(operands)
-    grid = _Grid(call, batch)
-    before, problems, after = grid.shape(batch)
-    if problems == 0:
+    axes = [axis for axis, point in enumerate(call.point_axes) if not point and batch[axis] != 1]
+    if any(batch[axis] == 0 for axis in axes):
         return [jnp.zeros(shape, dtype) for shape in shapes]
-    views = [grid.view(a) for a in operands]
-    grids = [
-        grid.shape(shape) + result.shape for shape, result in zip(shapes, call.results, strict=True)
-    ]
-    elements = max(
-        math.prod(shape) // shape[1] for shape in [*grids, *(view.shape for view in views)]
-    )
-    route, lanes = routes.choose(platform, devices, call.size, problems, elements, dtype.itemsize)
+    if len(axes) != 1 and (axes or call.point_axes != _MERGED):
+        return _merged(
+            call,
+            axes,
+            partial(feed, replace(call, point_axes=_MERGED), platform, devices),
+            operands,
+        )
+    axis = axes[0] if axes else 1
+    problems, points = batch[axis], call.extent(batch, problems=False, points=True)
+    numbers = max(math.prod(s) // s[axis] for s in [*shapes, *(a.shape for a in operands)])
+    route, lanes = routes.choose(platform, devices, call.size, problems, numbers, dtype.itemsize)
+    if call.streams and math.prod(points) >= max(
+        routes.MANY_POINTS, routes.LONG_DATASET * call.size
+    ):
+        lanes = problems
+
+    def cut(a: Array, start: Array | int) -> Array:
+        if a.shape[axis] > lanes:
+            a = lax.dynamic_slice_in_dim(a, start, lanes, axis, allow_negative_indices=False)
+        own = points if call.varies_by_point(a.shape) else (1,) * len(batch)
+        a = jnp.broadcast_to(a, _with(own, axis, lanes) + a.shape[len(batch) :])
+        rows = math.prod(a.shape[:-1]) // lanes
+        return jnp.moveaxis(a, axis, 0).reshape(lanes, rows, a.shape[-1])
 
     def compute(start: Array | int) -> list[Array]:
-        tiles = []
-        for view in views:
-            if view.shape[1] > 1:
-                view = lax.dynamic_slice_in_dim(view, start, lanes, 1, allow_negative_indices=False)
-            rows = math.prod(view.shape[:1] + view.shape[2:-1])
-            tile = view.swapaxes(0, 1).reshape(view.shape[1], rows, view.shape[-1])
-            tiles.append(jnp.broadcast_to(tile, (lanes, *tile.shape[1:])))
+        tiles = call.kernel(route, *(cut(a, start) for a in operands))
         return [
-            jnp.broadcast_to(tile, result.tile_shape(lanes, before * after))
-            .reshape(lanes, shape[0], *shape[2:])
-            .swapaxes(0, 1)
-            for tile, result, shape in zip(
-                call.kernel(route, *tiles), call.results, grids, strict=True
+            jnp.moveaxis(
+                jnp.broadcast_to(tile, result.tile_shape(lanes, math.prod(points))).reshape(
+                    lanes, *shape[:axis], *shape[axis + 1 :]
+                ),
+                0,
+                axis,
             )
+            for tile, result, shape in zip(tiles, call.results, shapes, strict=True)
         ]
 
     def step(index: Array, outputs: list[Array]) -> list[Array]:
         # The last tile steps back to end with the batch, so that nothing is padded or copied.
         start = jnp.minimum(index * lanes, problems - lanes)
         return [
-            lax.dynamic_update_slice_in_dim(output, tile, start, 1, allow_negative_indices=False)
+            lax.dynamic_update_slice_in_dim(output, tile, start, axis, allow_negative_indices=False)
             for output, tile in zip(outputs, compute(start), strict=True)
         ]
 
     if lanes == problems:
-        outputs = compute(0)
-    else:
-        empty = [lax.empty(shape, dtype) for shape in grids]
-        outputs = lax.fori_loop(0, -(-problems // lanes), step, empty)
-    return [grid.restore(a, shape) for a, shape in zip(outputs, shapes, strict=True)]
+        return compute(0)
+    empty = [lax.empty(shape, dtype) for shape in shapes]
+    return lax.fori_loop(0, -(-problems // lanes), step, empty)
+
+
+def _with(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _merged(
+    call: Call, axes: list[int], method: Callable[..., list[Array]], operands: Sequence[Array]
+) -> list[Array]:
+    """`method` on views with the three batch axes (points before, problems, points after)."""
+    batch = call.batch_shape(operands)
+    depth = len(batch)
+    before = list(range(axes[0] if axes else 0))
+    after = [axis for axis in range(depth) if axis not in before + axes]
+    order = before + axes + after
+
+    def view(a: Array) -> Array:
+        varies = any(a.shape[axis] != 1 for axis in axes)
+        own = call.extent(batch, problems=varies, points=call.varies_by_point(a.shape))
+        lengths = (math.prod(own[axis] for axis in group) for group in (before, axes, after))
+        whole = jnp.broadcast_to(a, own + a.shape[depth:])
+        return jnp.moveaxis(whole, order, range(depth)).reshape(*lengths, *a.shape[depth:])
+
+    return [
+        jnp.moveaxis(a.reshape(*(shape[axis] for axis in order), *a.shape[3:]), range(depth), order)
+        for a, shape in zip(method(*map(view, operands)), call.result_shapes(operands), strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""jaxgauss beside its peers. Run `python -m benchmarks` from the checkout."""

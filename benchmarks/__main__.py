@@ -1,0 +1,141 @@
+"""Time jaxgauss beside every installed peer, on the default device, once the answers agree."""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import jax_peers, ours, rows, session
+from jaxgauss.kernels import routes
+
+_SHORTEST_TIMING = 0.005
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--only", default="", help="a regular expression that picks rows by their labels")
+    add("--row", nargs="+", action="append", help="a row of your own: WORK B p [n]; repeatable")
+    add("--scale", type=int, default=1, help="repeat each batch of more than one this many times")
+    add("--dtype", choices=["float32", "float64"], default="float32")
+    add("--repeats", type=int, default=7)
+    add("--seed", type=int, default=0)
+    add("--torch", default=sys.executable, help="a Python that has PyTorch")
+    add(
+        "--route", choices=[a.value for a in routes.Arithmetic], help="force one kind of arithmetic"
+    )
+    add("--json", type=Path, help="also write every figure to this file")
+    return parser.parse_args()
+
+
+def _bytes_per_second() -> float:
+    """How fast the device reads an array that is too large for its caches."""
+    numbers = 2**25 if jax.default_backend() == "cpu" else 2**29
+    array, total = (
+        jax.random.uniform(jax.random.key(0), (numbers,), "float32"),
+        jax.jit(jax.numpy.sum),
+    )
+    return array.nbytes / min(
+        timeit.repeat(lambda: total(array).block_until_ready(), number=1, repeat=9)
+    )
+
+
+def _check(work: str, answers: dict[str, Any]) -> None:
+    for name, answer in answers.items():
+        theirs = [np.array(part) for part in answer]
+        if work == "gradient":
+            # A peer that reads one triangle of the covariance puts the whole gradient there.
+            theirs[1] = (theirs[1] + theirs[1].mT) / 2
+        for pair in zip(theirs, answers[ours.NAME], strict=False):
+            np.testing.assert_allclose(*pair, rtol=2e-3, atol=2e-3, equal_nan=False, err_msg=name)
+
+
+def _measure(row: rows.Row, sessions: list[Any], options: argparse.Namespace) -> dict[str, Any]:
+    data = rows.generate(row, options.dtype, options.seed)
+    scale = options.scale if row.batch > 1 else 1
+    owners, answers = {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "data.npz"))
+        np.savez(path, **data)
+        for owner in sessions:
+            loaded = owner.load(row.work, path, scale)
+            owners |= dict.fromkeys(loaded, owner)
+            answers |= loaded
+    _check(row.work, answers)
+    calls = {name: 1 + int(_SHORTEST_TIMING / own.seconds(name, 1)) for name, own in owners.items()}
+    rounds = [
+        {name: owner.seconds(name, calls[name]) for name, owner in owners.items()}
+        for _ in range(options.repeats)
+    ]
+    seconds = {name: statistics.median(times[name] for times in rounds) for name in owners}
+    own, peer = seconds.pop(ours.NAME), min(seconds, key=seconds.__getitem__)
+    compile_seconds, working_bytes = sessions[0].cost(row.work)
+    return {
+        "row": row.label(scale),
+        "seconds": own,
+        "fastest_peer": peer,
+        "ratio": seconds[peer] / own,
+        "peer_seconds": seconds,
+        "input_bytes": scale * sum(data[name].nbytes for name in rows.INPUTS[row.work]),
+        "compile_seconds": compile_seconds,
+        "working_bytes": working_bytes,
+    }
+
+
+def main() -> None:
+    options = _arguments()
+    # PyTorch needs its share of a GPU, and the peers' products must be real float32 too.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_enable_x64", options.dtype == "float64")
+    backend = jax.default_backend()
+    sessions: list[Any] = [ours.Ours(), jax_peers.Peers()]
+    setting = {
+        "device": jax.devices()[0].device_kind,
+        "cores": os.cpu_count(),
+        "dtype": options.dtype,
+    }
+    setting |= {"python": platform.python_version(), "jax": jax.__version__}
+    if backend == "cpu":
+        sessions.append(session.NumPy())
+    if not subprocess.run([options.torch, "-c", "import torch"], capture_output=True).returncode:
+        sessions.append(session.Remote(options.torch, "benchmarks.torch_peers", backend))
+        setting["torch"] = sessions[-1].version()
+    setting["read_bytes_per_second"] = bandwidth = round(_bytes_per_second())
+    print(", ".join(f"{key} {value}" for key, value in setting.items()))
+    print(
+        f"{'':38}{'ms':>9}  {'fastest peer':20}{'ms':>9}{'ratio':>8}{'x floor':>9}{'compile s':>11}{'work MB':>9}"
+    )
+
+    chosen = [rows.Row(work, *map(int, sizes)) for work, *sizes in options.row or []] or rows.ROWS
+    route = options.route and routes.Route(routes.Arithmetic(options.route), backend == "cpu")
+    results = []
+    for row in (row for row in chosen if re.search(options.only, row.label())):
+        with routes.forced(route) if route else contextlib.nullcontext():
+            r = _measure(row, sessions, options)
+        r["floor_ratio"] = r["seconds"] * bandwidth / r["input_bytes"]
+        results.append(r)
+        print(
+            f"{r['row']:38}{1e3 * r['seconds']:9.3f}  {r['fastest_peer']:20}"
+            f"{1e3 * r['seconds'] * r['ratio']:9.3f}{r['ratio']:8.2f}{r['floor_ratio']:9.1f}"
+            f"{r['compile_seconds']:11.1f}{r['working_bytes'] / 1e6:9.1f}",
+            flush=True,
+        )
+        if options.json:
+            options.json.write_text(json.dumps({"setting": setting, "rows": results}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Plain JAX, and whichever of NumPyro, Distrax and dynamax are installed. All are jitted."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.stats import multivariate_normal
+
+from benchmarks.formulas import Formulas
+from benchmarks.session import Session
+
+_FORMULAS = Formulas(
+    jnp,
+    partial(jax.lax.linalg.cholesky, symmetrize_input=False),
+    partial(jax.lax.linalg.triangular_solve, left_side=True, lower=True),
+)
+
+
+def gradient(logpdf: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, mean, cov: jax.grad(lambda *a: logpdf(x, *a).sum(), (0, 1))(mean, cov)
+
+
+def _fit_by_cov(x: Any) -> Any:
+    return x.mean(1), _FORMULAS.cholesky(jax.vmap(partial(jnp.cov, rowvar=False, ddof=0))(x))
+
+
+def _numpyro_logpdf(x: Any, mean: Any, cov: Any) -> Any:
+    from numpyro.distributions import MultivariateNormal
+
+    return MultivariateNormal(mean, cov, validate_args=False).log_prob(x)
+
+
+def _numpyro_score(x: Any, mean: Any, lower: Any) -> Any:
+    from numpyro.distributions import MultivariateNormal
+
+    normal = MultivariateNormal(mean[:, None], scale_tril=lower[:, None], validate_args=False)
+    return normal.log_prob(x)
+
+
+def _distrax_score(x: Any, mean: Any, lower: Any) -> Any:
+    from distrax import MultivariateNormalTri
+
+    return jax.vmap(lambda x, *model: MultivariateNormalTri(*model).log_prob(x))(x, mean, lower)
+
+
+def _dynamax_posterior(mean: Any, cov: Any, matrix: Any, offset: Any, noise: Any, z: Any) -> Any:
+    from dynamax.linear_gaussian_ssm.inference import _condition_on
+
+    def update(mean: Any, cov: Any, matrix: Any, offset: Any, noise: Any, z: Any) -> Any:
+        return _condition_on(
+            mean, cov, matrix, jnp.zeros((len(z), 0)), offset, noise, jnp.zeros(0), z
+        )
+
+    # It is spared the evidence, which its filter computes apart.
+    mean, cov = jax.vmap(update)(mean, cov, matrix, offset, noise, z)
+    return mean, _FORMULAS.cholesky(cov)
+
+
+class OnDevice(Session):
+    def put(self, array: np.ndarray) -> Any:
+        return jax.device_put(array)
+
+    def wait(self, result: Any) -> Any:
+        return jax.block_until_ready(result)
+
+
+class Peers(OnDevice):
+    def contenders(self, work: str) -> dict[str, Callable[..., Any]]:
+        table = _FORMULAS.table("plain JAX")
+        table["logpdf"]["jax.scipy"] = lambda x, mean, cov: multivariate_normal.logpdf(x, mean, cov)
+        table["fit"]["jnp.cov"] = _fit_by_cov
+        if find_spec("numpyro"):
+            table["logpdf"]["NumPyro"] = _numpyro_logpdf
+            table["score_samples"]["NumPyro"] = _numpyro_score
+        if find_spec("distrax"):
+            table["score_samples"]["Distrax"] = _distrax_score
+        if find_spec("dynamax"):
+            table["posterior"]["dynamax"] = _dynamax_posterior
+        table["gradient"] = {name: gradient(f) for name, f in table["logpdf"].items()}
+        return {name: jax.jit(f) for name, f in table.get(work, {}).items()}

@@ -1,0 +1,64 @@
+"""Published results. The data are not part of the project; see docs/development.md."""
+
+import json
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxgauss as jg
+
+FOLDER = os.environ.get("JAXGAUSS_REFERENCE_DATA", "")
+pytestmark = pytest.mark.skipif(not FOLDER, reason="JAXGAUSS_REFERENCE_DATA is not set")
+
+UNIVARIATE = ["michelso", "mavro", "lew", "lottery", "pidigits", *(f"numacc{i}" for i in "1234")]
+
+
+def table(name):
+    return np.loadtxt(Path(FOLDER, f"{name}.csv"), delimiter=",", skiprows=1)
+
+
+def published(name, key):
+    reference = json.loads(Path(FOLDER, "reference.json").read_text())
+    return np.array(reference["datasets"][name]["values"][key]["value"], float)
+
+
+@pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.parametrize("name", [f"nist_{name}" for name in UNIVARIATE])
+def test_nist_univariate(x64, name, covariance):
+    model = jg.fit(table(name), ddof=1, covariance=covariance).model
+    assert_allclose(model.mean[0], published(name, "mean"), rtol=1e-14)
+    assert_allclose(model.variance[0] ** 0.5, published(name, "sd"), rtol=1e-8)
+
+
+def test_numacc4_in_float32():
+    with pytest.warns(jg.FitWarning, match="jax_enable_x64"):
+        fit = jg.fit(table("nist_numacc4"), ddof=1)
+    assert fit.status == jg.Status.LOW_PRECISION
+    assert_allclose(fit.model.variance[0] ** 0.5, 0.1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_longley_as_a_posterior(x64, full):
+    data = table("nist_longley")
+    z, matrix = data[:, 0], np.column_stack([np.ones(len(data)), data[:, 1:]])
+    noise = jg.Gaussian.isotropic(0 * z, published("nist_longley", "residual_sd") ** 2)
+    noise = jg.Gaussian.from_cov(noise.mean, noise.cov) if full else noise
+    g, _ = jg.LinearGaussian(matrix, noise).posterior(jg.Gaussian.isotropic(np.zeros(7), 1e30), z)
+    assert_allclose(g.mean, published("nist_longley", "coefficients"), rtol=1e-9)
+    assert_allclose(g.variance**0.5, published("nist_longley", "coefficient_sd"), rtol=1e-9)
+
+
+def test_nile_by_scan(dtype):
+    sensor = jg.LinearGaussian([[1]], jg.Gaussian.isotropic([0], 15099))
+    drift = jg.LinearGaussian([[1]], jg.Gaussian.isotropic([0], 1469.1))
+
+    def step(prior, z):
+        state, evidence = sensor.posterior(prior, z)
+        return drift.predict(state), evidence
+
+    _, evidence = jax.lax.scan(step, jg.Gaussian.from_cov([0], [[1e7]]), table("nile")[:, 1:])
+    assert_allclose(evidence.sum(), -641.5855784594, rtol=1e-10 if dtype is np.float64 else 1e-6)
