@@ -1,7 +1,6 @@
 """Time jaxgauss beside every installed peer, on the default device, once the answers agree."""
 
 import argparse
-import contextlib
 import json
 import os
 import platform
@@ -80,13 +79,15 @@ def _measure(row: rows.Row, sessions: list[Any], options: argparse.Namespace) ->
         for _ in range(options.repeats)
     ]
     seconds = {name: statistics.median(times[name] for times in rounds) for name in owners}
-    own, peer = seconds.pop(ours.NAME), min(seconds, key=seconds.__getitem__)
+    own, jitted = seconds.pop(ours.NAME), seconds.pop(ours.JITTED)
+    peer = min(seconds, key=seconds.__getitem__)
     compile_seconds, working_bytes = sessions[0].cost(row.work)
     return {
         "row": row.label(scale),
         "seconds": own,
         "fastest_peer": peer,
         "ratio": seconds[peer] / own,
+        "jit_ratio": seconds[peer] / jitted,
         "peer_seconds": seconds,
         "input_bytes": scale * sum(data[name].nbytes for name in rows.INPUTS[row.work]),
         "compile_seconds": compile_seconds,
@@ -116,20 +117,22 @@ def main() -> None:
     setting["read_bytes_per_second"] = bandwidth = round(_bytes_per_second())
     print(", ".join(f"{key} {value}" for key, value in setting.items()))
     print(
-        f"{'':38}{'ms':>9}  {'fastest peer':20}{'ms':>9}{'ratio':>8}{'x floor':>9}{'compile s':>11}{'work MB':>9}"
+        f"{'':38}{'ms':>9}  {'fastest peer':20}{'ms':>9}{'ratio':>8}{'in jit':>8}"
+        f"{'x floor':>9}{'compile s':>11}{'work MB':>9}"
     )
 
     chosen = [rows.Row(work, *map(int, sizes)) for work, *sizes in options.row or []] or rows.ROWS
     route = options.route and routes.Route(routes.Arithmetic(options.route), backend == "cpu")
     results = []
     for row in (row for row in chosen if re.search(options.only, row.label())):
-        with routes.forced(route) if route else contextlib.nullcontext():
+        with routes.forced(route):
             r = _measure(row, sessions, options)
         r["floor_ratio"] = r["seconds"] * bandwidth / r["input_bytes"]
         results.append(r)
         print(
             f"{r['row']:38}{1e3 * r['seconds']:9.3f}  {r['fastest_peer']:20}"
-            f"{1e3 * r['seconds'] * r['ratio']:9.3f}{r['ratio']:8.2f}{r['floor_ratio']:9.1f}"
+            f"{1e3 * r['seconds'] * r['ratio']:9.3f}{r['ratio']:8.2f}{r['jit_ratio']:8.2f}"
+            f"{r['floor_ratio']:9.1f}"
             f"{r['compile_seconds']:11.1f}{r['working_bytes'] / 1e6:9.1f}",
             flush=True,
         )

@@ -1,4 +1,4 @@
-"""jaxgauss, called directly and so with all its checks. Only the gradient is under `jit`."""
+"""jaxgauss, called directly with all its checks, and under `jit`. The gradient is always jitted."""
 
 import inspect
 import time
@@ -10,7 +10,7 @@ import jax
 import jaxgauss as jg
 from benchmarks.jax_peers import OnDevice, gradient
 
-NAME = "jaxgauss"
+NAME, JITTED = "jaxgauss", "jaxgauss under jit"
 
 
 def _parts(g: jg.Gaussian) -> tuple[Any, Any]:
@@ -44,7 +44,7 @@ class Ours(OnDevice):
         if work == "posterior":
             noise = jg.Gaussian.from_cholesky(data["offset"], data["noise_lower"])
             data["sensor"] = jg.LinearGaussian(data["matrix"], noise)
-        return {NAME: _WORKS[work]}
+        return {NAME: _WORKS[work], JITTED: jax.jit(_WORKS[work])}
 
     def cost(self, work: str) -> tuple[float, int]:
         """Seconds to trace and compile from cold, and bytes of working memory."""

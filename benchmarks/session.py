@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks.formulas import Formulas
 
 _COMPARED = 8
+_SETTLE = 0.1
 
 
 class Session(ABC):
@@ -53,6 +54,9 @@ class Session(ABC):
         ]
 
     def seconds(self, name: str, calls: int) -> float:
+        # The thread pools of the contender before spin for a while, and would take a core.
+        time.sleep(_SETTLE)
+        self.wait(self.ready[name]())
         start = time.perf_counter()
         for _ in range(calls):
             self.wait(self.ready[name]())

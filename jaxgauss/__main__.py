@@ -74,7 +74,7 @@ class _Report:
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    """Errors are against float64 NumPy on a sample of the datasets, relative to the largest value."""
+    """Errors are against float64 NumPy on a sample of datasets, relative to the largest value."""
     options = _arguments(words)
     count, rows, size = options.datasets, options.samples, options.dim
     rng, device = np.random.default_rng(options.seed), jax.devices()[0]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 _SHOWN = 5
 
@@ -17,7 +18,7 @@ class CoordinateError(ValueError, IndexError):
 
 def is_traced(*values: Any) -> bool:
     """Whether any of `values` is under a JAX transformation, and so cannot be looked at."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(values))
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -60,6 +61,11 @@ def float_type(values: Sequence[Any], arrays: Sequence[Any], *others: Any) -> np
 
 def as_floats(*others: Any, **named: Any) -> list[Array]:
     """The named values as arrays of one floating-point type, no narrower than any in `others`."""
+    values = list(named.values())
+    if all(isinstance(a, Array) and a.dtype == np.float32 and not a.weak_type for a in values) and (
+        np.float64 not in others
+    ):
+        return values
     arrays = [as_array(name, value) for name, value in named.items()]
     dtype = float_type(list(named.values()), arrays, *others)
     return [cast(array, dtype) for array in arrays]

@@ -34,7 +34,7 @@ def dtype(request):
         yield request.param
 
 
-@pytest.fixture(scope="class", params=ROUTES)
+@pytest.fixture(params=ROUTES)
 def route(request):
     """Each kind of arithmetic in turn, whatever the thresholds would choose."""
     with routes.forced(ROUTES[request.param]):

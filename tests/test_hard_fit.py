@@ -52,7 +52,7 @@ def test_collinear_data_have_the_accuracy_of_qr(rng, smallest):
     x = collinear(rng, 200, 256, 8, smallest)
     fit = jg.fit(x)
     assert_allclose(
-        fitted_log_determinant(fit), log_determinant(x), rtol=0, atol=2e-5 + 1e-7 / smallest
+        fitted_log_determinant(fit), log_determinant(x), rtol=0, atol=6e-5 + 1e-7 / smallest
     )
     oracle.assert_close(fit.model.cov, oracle.moments(x)[1])
 

@@ -14,7 +14,7 @@ from jaxgauss.kernels.scatter import row_factor
 
 
 def standard_deviation(variance: Array) -> Array:
-    """The root of variances (..., k), all NaN if one is invalid. Its slope at zero is taken as 0."""
+    """The root of variances (..., k), all NaN if one is invalid. Its slope at 0 is taken as 0."""
     valid = ((variance >= 0) & (variance < jnp.inf)).all(-1, keepdims=True)
     positive = valid & (variance > 0)
     root = jnp.where(positive, jnp.sqrt(jnp.where(positive, variance, 1)), 0)
@@ -53,7 +53,9 @@ class Independent(Covariance):
     ) -> tuple[Array, Covariance]:
         rest = np.delete(np.arange(mean.shape[-1]), given)
         # The values change nothing, but a NaN among them stays visible, as under a full covariance.
-        return mean[..., rest] + (0 * values).sum(-1, keepdims=True), self.take(tuple(rest))
+        return mean[..., rest] + (0 * values).sum(-1, keepdims=True), self.take(
+            tuple(rest.tolist())
+        )
 
     def dense(self) -> Array:
         return embed_diagonal(self.variance())

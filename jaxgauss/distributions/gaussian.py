@@ -102,7 +102,7 @@ class Gaussian:
         return _at_points(self, "log_prob", self._points(x))
 
     def score_samples(self, x: Any) -> Array:
-        """ln f of each row of `x` (..., n, p): each Gaussian scores its own dataset, as in `fit`."""
+        """ln f of each row of `x` (..., n, p): each Gaussian scores its own dataset."""
         (x,) = checks.as_floats(self.dtype, x=x)
         x = x[:, None] if x.ndim == 1 and self.dim == 1 else x
         if x.ndim < 2 or x.shape[-1] != self.dim:

@@ -50,9 +50,9 @@ class LinearGaussian:
     def posterior(self, prior: Gaussian, z: Any) -> Posterior:
         """The Gaussian of y given `z` (..., q) (1-49, 1-50), and the log-density of z.
 
-        O(q p (q + p)), or O(q p²) under diagonal or isotropic noise. The covariance is computed once
-        for all the z that share it. Where z has no density, as when exact observations repeat each
-        other, the evidence is NaN.
+        O(q p (q + p)), or O(q p²) under diagonal or isotropic noise. The covariance is computed
+        once for all the z that share it. Where z has no density, as when exact observations repeat
+        each other, the evidence is NaN.
         """
         matrix = self._checked(prior)
         (z,) = checks.as_floats(prior.dtype, self.noise.dtype, matrix.dtype, z=z)

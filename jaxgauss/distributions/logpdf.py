@@ -15,10 +15,10 @@ from jaxgauss.kernels import density
 def logpdf(x: Any, mean: Any, cov: Any) -> Array:
     """ln N(x; mean, cov) (1-17), as `jax.scipy.stats.multivariate_normal.logpdf`, in one pass.
 
-    `x` (..., p), `mean` (..., p) and `cov` (..., p, p) broadcast. A number for `cov` stands for that
-    multiple of the identity, and with a number for `mean` too, each entry of `x` is scored alone.
-    Each covariance is factorised once, in O(p³), however many points share it. A singular one
-    gives NaN.
+    `x` (..., p), `mean` (..., p) and `cov` (..., p, p) broadcast. A number for `cov` stands for
+    that multiple of the identity, and with a number for `mean` too, each entry of `x` is scored
+    alone. Each covariance is factorised once, in O(p³), however many points share it. A singular
+    one gives NaN.
     """
     check_dense(min(getattr(cov, "shape", ())[-2:], default=0))
     x, mean, cov = checks.as_floats(x=x, mean=mean, cov=cov)

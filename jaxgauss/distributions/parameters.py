@@ -48,7 +48,7 @@ def _build(make: Any, shape: tuple[int, ...], mean: Array, parameter: Array) -> 
 
 
 def _matrix_faults(name: str, matrix: Array, invalid: Array) -> dict[str, Any]:
-    finite = np.isfinite(matrix).all((-2, -1))
+    finite = np.isfinite(np.asarray(matrix)).all((-2, -1))
     if name == "lower":
         hint = "is not lower triangular (transpose an upper factor; pass a covariance to from_cov)"
         return {_NOT_FINITE: ~finite, hint: invalid}

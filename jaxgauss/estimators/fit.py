@@ -17,7 +17,7 @@ from jaxgauss.kernels.scatter import scatter
 from jaxgauss.status import Status
 
 
-def fit(x: Any, *, covariance: str = "full", ddof: float = 0, mean: Any = None) -> Fit:
+def fit(x: Any, *, covariance: str = "full", ddof: Any = 0, mean: Any = None) -> Fit:
     """Fit a Gaussian to each dataset in `x` (..., n, p) (1-18, 1-19). O(n p²), or O(n p).
 
     `x` of shape (n,) is one dataset with p = 1. `covariance` is "full", "diagonal" or "isotropic".
@@ -48,8 +48,8 @@ def fit(x: Any, *, covariance: str = "full", ddof: float = 0, mean: Any = None) 
     return reported(_fit(*_rounded(x, mean, dtype), checks.cast(ddof, dtype), covariance))
 
 
-def _rounded(x: Any, mean: Any, dtype: np.dtype) -> tuple[Array, Array | None, Array | None]:
-    """x and mean in `dtype`, less an origin (the third result) if rounding would lose the spread."""
+def _rounded(x: Any, mean: Any, dtype: np.dtype) -> tuple[Array, Array | None, Any]:
+    """x and mean in `dtype`, less an origin (the third result) if they came in a wider type."""
     origin = None
     if isinstance(x, np.ndarray) and x.size and not np.can_cast(x.dtype, dtype):
         origin = x[..., 0, :].astype(dtype)

@@ -19,7 +19,7 @@ from jaxgauss.kernels import lanes, library, routes, rules, scalar
 from jaxgauss.kernels.layout import fenced
 from jaxgauss.kernels.routes import Arithmetic, Route
 
-_PROBES = 4
+_PROBES = 8
 _METHODS = {Arithmetic.SCALAR: scalar, Arithmetic.LANES: lanes, Arithmetic.LIBRARY: library}
 
 
@@ -105,8 +105,8 @@ def kept_digits(route: Route, lower: Array, variances: Array, limit: float = 256
     """For each lane, whether squaring cost `lower` less than `limit` units of rounding.
 
     `lower` is the factor of a matrix whose entries carry errors at the size of `variances`. The
-    error of pivot j is eps times the squared length of row j of lower⁻¹ diag(sqrt(variances)), where
-    rotations would leave the root of that. The pivots show one entry of each row; a few fixed
+    error of pivot j is eps times the squared length of row j of lower⁻¹ diag(sqrt(variances)),
+    where rotations would leave the root of that. The pivots show one entry of each row; a few fixed
     probes estimate the rest, which matters when several mild dependences multiply.
     """
     size, square = len(lower), pivots(route, lower) ** 2

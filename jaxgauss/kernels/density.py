@@ -1,7 +1,6 @@
 """Whitening, Mahalanobis distances and log-densities under a full covariance."""
 
 import math
-from functools import partial
 from typing import Any
 
 import jax

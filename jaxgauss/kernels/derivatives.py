@@ -27,14 +27,16 @@ class Pushforward:
 
         # Under vmap a tangent can vary by point where its operand does not, or the reverse.
         pairs = map(jnp.broadcast_arrays, (operands[i] for i in self.moving), tangents)
-        return jax.jvp(evaluate, *zip(*pairs, strict=True))[1]
+        values, directions = zip(*pairs, strict=True)
+        return jax.jvp(evaluate, values, directions)[1]
 
 
 @dataclass(frozen=True)
 class Pullback:
     """The transpose of a kernel that is linear in the operands at `linear`.
 
-    Takes the other operands, then a cotangent for each of `outputs`; gives one for each of `inputs`.
+    Takes the other operands, then a cotangent for each of `outputs`; gives one for each of
+    `inputs`.
     """
 
     kernel: Callable[..., Sequence[Array]]

@@ -38,7 +38,7 @@ def _pivoted(route: Route, matrix: Array) -> Array:
     correlation = jnp.where(matrix == 0, 0, matrix / scale)
     rest, columns = lax.scan(eliminate, correlation, length=len(matrix))
     rows = blocks.transpose(columns) * spread[:, None]
-    lower = blocks.square_root(route.compact, rows, 2 * blocks.dependence_floor(rows))
+    lower = blocks.square_root(route.compact(len(rows)), rows, 2 * blocks.dependence_floor(rows))
     return jnp.where((abs(rest) <= 16 * noise).all((0, 1), keepdims=True), lower, jnp.nan)
 
 
@@ -76,7 +76,9 @@ def _of_triangle(route: Route, triangle: Array) -> Array:
 
     def rotate(lower: Array) -> Array:
         rows = to_lanes(route, lower)
-        canonical = blocks.square_root(route.compact, rows, blocks.dependence_floor(rows))
+        canonical = blocks.square_root(
+            route.compact(len(rows)), rows, blocks.dependence_floor(rows)
+        )
         return jnp.where(stray, from_lanes(route, canonical), lower)
 
     return jnp.where(valid, lax.cond(stray.any(), rotate, lambda a: a, lower), jnp.nan)

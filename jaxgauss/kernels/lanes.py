@@ -55,7 +55,7 @@ def _substitute(
 
 
 def _panels(size: int) -> list[tuple[int, int]]:
-    width = routes.PANEL if size > 2 * routes.PANEL else routes.PANEL // 2
+    width = routes.PANEL if size > routes.PANEL else routes.PANEL // 2
     return [(start, min(start + width, size)) for start in range(0, size, width)]
 
 
@@ -91,7 +91,22 @@ def cholesky(matrix: Array) -> Array:
     return _assemble(blocks, matrix.shape).swapaxes(0, 1)
 
 
+def _solve_narrow(lower: Array, right: Array) -> Array:
+    """Twice the arithmetic of the blocked solve, in one loop that compiles far faster."""
+    inverse = 1 / diagonal(lower)
+
+    def step(j: Array, right: Array) -> Array:
+        solved = lax.optimization_barrier(take(right, j) * take(inverse, j)[None])[None]
+        index = jnp.arange(len(right), dtype=j.dtype)[:, None, None]
+        rest = right - take(lower, j, 1)[:, None] * solved
+        return jnp.where(index > j, rest, jnp.where(index == j, solved, right))
+
+    return lax.fori_loop(0, len(right), step, right)
+
+
 def solve(lower: Array, right: Array) -> Array:
+    if right.shape[1] <= routes.NARROW_SOLVE and len(lower) > routes.PANEL:
+        return _solve_narrow(lower, right)
     blocks: list[Array] = []
     for start, end in _panels(len(lower)):
         panel, block = right[start:end], lower[start:end, start:end]

@@ -1,9 +1,10 @@
-"""Factorisations by LAPACK or the accelerator's own library. The contracts are those of `blocks`."""
+"""Factorisations by LAPACK or the GPU vendor's library. The contracts are those of `blocks`."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import lanes, rules
+from jaxgauss.kernels.layout import fenced, row_major
 from jaxgauss.kernels.repair import repaired
 
 
@@ -28,8 +29,9 @@ def cholesky(matrix: Array) -> Array:
     a = _first(matrix)
     variances = a.diagonal(0, 1, 2)
     spread = lax.sqrt(variances)
-    a = rules.symmetrised(a, a.mT, spread[:, None] * spread[:, :, None])
-    lower = lax.linalg.cholesky(a, symmetrize_input=False)
+    a = rules.symmetrised(a, fenced(row_major(fenced(a).mT)), spread[:, None] * spread[:, :, None])
+    # The library reads by columns, so the transpose costs no copy.
+    lower = lax.linalg.cholesky(a.mT, symmetrize_input=False)
     sound = jnp.isfinite(rules.pivot_scale(lower.diagonal(0, 1, 2) ** 2, variances)).all(1)
     return _last(jnp.where(sound[:, None, None], lower, jnp.nan))
 
@@ -48,5 +50,5 @@ def triangularise(matrix: Array, floor: Array) -> Array:
     pivots = upper.diagonal(0, 1, 2)
     lower = _last(jnp.where(pivots[..., None] < 0, -upper, upper).mT)
     # Rotations do better where most of a row cancelled, and they alone leave exact zeros.
-    failed = (abs(pivots).T <= rules.rounding(peaks) ** 0.5 * peaks).any(0)
+    failed = (rules.rounding(peaks) ** 0.5 * peaks >= abs(pivots).T).any(0)
     return repaired(lower, failed, lanes.triangularise, (matrix, floor), axis=-1)

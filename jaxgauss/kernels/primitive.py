@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -50,7 +51,8 @@ def run(
     batch positions that share all their matrices, so work on a shared matrix is done once.
     `results` holds each output's core shape: (r, c) for a matrix, which keeps size-1 axes where it
     is shared, and (k,) for a point. `size` is the order of the matrices, which picks the route.
-    `streams` says that XLA fuses the kernel into one pass over many points, so tiles would only copy.
+    `streams` says that XLA fuses the kernel into one pass over many points, so tiles would only
+    copy.
     """
     operands = [*matrices, *points]
     ranks = (2,) * len(matrices) + (1,) * len(points)
@@ -80,7 +82,7 @@ def _evaluate(*operands: Array, call: Call) -> Sequence[Array]:
 
 def _abstract(*operands: Any, call: Call) -> list[Any]:
     dtype = operands[0].dtype
-    return [jax.core.ShapedArray(shape, dtype) for shape in call.result_shapes(operands)]
+    return [ShapedArray(shape, dtype) for shape in call.result_shapes(operands)]
 
 
 def _lower(ctx: Any, *operands: Any, call: Call, platform: str) -> Any:

@@ -1,18 +1,19 @@
 """The one table of size thresholds, and the choice of route that follows from it."""
 
 import enum
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
-SCALAR_SIZE = {"cpu": 0, "accelerator": 8}
+SCALAR_SIZE = {"cpu": 0, "accelerator": 9}
 """The largest matrix order that is written out entry by entry."""
-LANES_SIZE = {"cpu": 64, "accelerator": 8}
+LANES_SIZE = {"cpu": 64, "accelerator": 24}
 """The largest order that runs with the batch in the vector lanes. Above it, the library."""
 FEW_LANES, FEW_LANES_SIZE = 8, 16
-"""With fewer problems than the first in a tile, the library takes over above the second."""
+"""With fewer problems than the first, the library takes over above the second."""
+REPAIR_LANES_SIZE = 8
+"""The same for repairs."""
 VECTOR_LANES = 16
 """Tiles hold a multiple of this many problems where they can."""
 TILE_NUMBERS, TILE_LANES = 2**14, 128
@@ -26,12 +27,16 @@ LONG_DATASET = 8
 """A problem counts as a long dataset from this many matrices' worth of numbers."""
 PANEL = 8
 """Rows that one loop of a blocked factorisation or solve finishes."""
+NARROW_SOLVE = 8
+"""Up to this many right-hand sides, a solve is not blocked."""
 UNROLLED_SUM = 64
 """The longest sum over lanes that is written out term by term."""
 MANY_POINTS = 32
 """From this many points per Gaussian, the factor is inverted once and multiplied."""
 SCALAR_POINT_SIZE = 8
 """The largest order at which that product is written out entry by entry."""
+SUMMED_GRAM_SIZE = 16
+"""The largest order at which a Gram matrix is a sum of products and not a matrix product."""
 BLOCK_ROWS = 2048
 """Rows in one running sum. Longer datasets are summed in blocks, which keeps float32 accurate."""
 SHORT_DATASET = 32
@@ -58,25 +63,14 @@ class Route:
     tiled: bool
     """Whether the work is cut into pieces for a CPU's cache, or done whole."""
 
-    @property
-    def compact(self) -> "Route":
-        """The route for rare repairs, whose compile time counts for more than their speed."""
-        return self
+    def compact(self, size: int) -> "Route":
+        """The route for repairs at order `size`, where compile time counts more than speed."""
+        lanes = self.arithmetic is not Arithmetic.LIBRARY and size <= REPAIR_LANES_SIZE
+        return Route(Arithmetic.LANES if lanes else Arithmetic.LIBRARY, self.tiled)
 
 
-_forced: list[Route] = []
-
-
-@contextmanager
-def forced(route: Route) -> Iterator[None]:
-    """Send every kernel down one route, to test or time it. Clears JAX's caches."""
-    _forced.append(route)
-    jax.clear_caches()
-    try:
-        yield
-    finally:
-        _forced.pop()
-        jax.clear_caches()
+forced: Any = jax.make_user_context(default_value=None)
+"""`with forced(route)` sends every kernel down one route, to test or time it."""
 
 
 def choose(
@@ -84,13 +78,13 @@ def choose(
 ) -> tuple[Route, int]:
     """The route and the problems per tile, for matrices of order `size` in `numbers` of data."""
     # A loop over tiles of a sharded batch would gather it onto every device.
-    tiled = _forced[-1].tiled if _forced else platform == "cpu" and devices == 1
+    tiled = forced.value.tiled if forced.value else platform == "cpu" and devices == 1
     lanes = min(problems, _lanes(size, numbers, itemsize)) if tiled else problems
-    if _forced:
-        return _forced[-1], lanes
+    if forced.value:
+        return forced.value, lanes
     if size <= SCALAR_SIZE[platform]:
         arithmetic = Arithmetic.SCALAR
-    elif size > LANES_SIZE[platform] or (lanes < FEW_LANES and size > FEW_LANES_SIZE):
+    elif size > LANES_SIZE[platform] or (problems < FEW_LANES and size > FEW_LANES_SIZE):
         arithmetic = Arithmetic.LIBRARY
     else:
         arithmetic = Arithmetic.LANES

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.layout import transposed
+from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.routes import Route
 
 Summary = TypeVar("Summary")
@@ -72,6 +73,13 @@ def by_blocks(route: Route, rows: Rows, summarise: Callable[[Array, Array], Summ
 
     stacked = lax.map(step, jnp.arange(0, count, span))
     return jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(lanes, -1, *a.shape[3:]), stacked)
+
+
+def rows_gram(block: Array, columns: Array) -> Array:
+    """blockᵀ block, where `columns` is blockᵀ."""
+    if block.shape[-1] > routes.SUMMED_GRAM_SIZE:
+        return matmul(columns, block)
+    return (columns[..., None, :] * columns[..., None, :, :]).sum(-1)
 
 
 def block_sum(a: Array) -> Array:

@@ -17,7 +17,7 @@ from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Route
-from jaxgauss.kernels.rows import Rows, block_sum, by_blocks, rough_mean
+from jaxgauss.kernels.rows import Rows, block_sum, by_blocks, rough_mean, rows_gram
 
 
 def _orthogonal(route: Route, definite: bool, estimated: bool, rows: Rows) -> Array:
@@ -45,7 +45,7 @@ def _rewhitened(route: Route, definite: bool, estimated: bool, rows: Rows, gram:
 
     def whitened_gram(block: Array, _: Array) -> Array:
         block = matmul(block, whitener.mT)
-        return matmul(transposed(route, block), block)
+        return rows_gram(block, transposed(route, block))
 
     white = to_lanes(route, block_sum(by_blocks(route, rows, whitened_gram)))
     second = blocks.cholesky(route, white)
@@ -53,7 +53,7 @@ def _rewhitened(route: Route, definite: bool, estimated: bool, rows: Rows, gram:
     sound = blocks.kept_digits(route, second, lanes.diagonal(white))
     # A pivot near the rounding error may stand for a zero, which only the last method can tell.
     sound &= rules.every_row(blocks.pivots(route, lower) > 16 * blocks.dependence_floor(lower))
-    last = partial(_orthogonal, route.compact, definite, estimated)
+    last = partial(_orthogonal, route, definite, estimated)
     return repaired(from_lanes(route, lower), ~sound, last, (rows,), axis=0)
 
 
@@ -77,7 +77,7 @@ def _full(route: Route, definite: bool, x: Array, mean: Array | None) -> tuple[A
         finite = jnp.isfinite(total).all(2, keepdims=True)
         root = _orthogonal(route, definite, estimated, rows)
         return shift + rows.offset, jnp.where(finite, root, jnp.nan)
-    total, raw = map(block_sum, by_blocks(route, rows, lambda b, t: (t.sum(-1), matmul(t, b))))
+    total, raw = map(block_sum, by_blocks(route, rows, lambda b, t: (t.sum(-1), rows_gram(b, t))))
     rows = rows._replace(offset=total[:, None] / count) if estimated else rows
     total, raw_lanes = to_lanes(route, total[:, None]), to_lanes(route, raw)
     gram = raw_lanes - blocks.transpose(total) * (total / count) if estimated else raw_lanes
@@ -85,7 +85,7 @@ def _full(route: Route, definite: bool, x: Array, mean: Array | None) -> tuple[A
     finite = rules.every_row(jnp.isfinite(total[0]))
     failed = finite & ~blocks.kept_digits(route, lower, lanes.diagonal(raw_lanes))
     root = from_lanes(route, jnp.where(finite[None, None], lower, jnp.nan))
-    again = partial(_rewhitened, route.compact, definite, estimated)
+    again = partial(_rewhitened, route.compact(size), definite, estimated)
     root = repaired(root, failed, again, (rows, jnp.moveaxis(gram, -1, 0)), axis=0)
     return shift + rows.offset, root
 

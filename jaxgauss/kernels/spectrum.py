@@ -17,7 +17,7 @@ _SWEEPS = 30
 
 
 def _jacobi(lower: Array) -> tuple[Array, Array]:
-    """Rotate pairs of rows of [L, I] until those of L are orthogonal. Small variances stay exact."""
+    """Rotate pairs of rows of [L, I] until those of L are orthogonal. Nothing is squared."""
     size = len(lower)
     half = -(-size // 2)
     rows = jnp.concatenate([lower, blocks.identity(lower)], axis=1)

@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgauss.kernels import routes
+from jaxgauss.kernels.layout import row_major
+from jaxgauss.kernels.routes import Arithmetic
 
 _MERGED = (True, False, True)
 
@@ -90,7 +92,11 @@ def feed(call: Call, platform: str, devices: int, *operands: Array) -> list[Arra
         own = points if call.varies_by_point(a.shape) else (1,) * len(batch)
         a = jnp.broadcast_to(a, _with(own, axis, lanes) + a.shape[len(batch) :])
         rows = math.prod(a.shape[:-1]) // lanes
-        return jnp.moveaxis(a, axis, 0).reshape(lanes, rows, a.shape[-1])
+        tile = jnp.moveaxis(a, axis, 0).reshape(lanes, rows, a.shape[-1])
+        # Or XLA would copy the whole batch into the library's layout ahead of the loop.
+        return (
+            row_major(tile) if route.arithmetic is Arithmetic.LIBRARY and lanes < problems else tile
+        )
 
     def compute(start: Array | int) -> list[Array]:
         tiles = call.kernel(route, *(cut(a, start) for a in operands))

@@ -1,5 +1,7 @@
 """Images, conditionals and posteriors: each stacks square roots and triangularises them."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,9 +14,9 @@ from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Route
 
 
-def _take(a: Array, indices: tuple[int, ...], axis: int = 0) -> Array:
+def _take(a: Array, indices: Sequence[int], axis: int = 0) -> Array:
     step = indices[1] - indices[0] if len(indices) > 1 else 1
-    if step > 0 and indices == tuple(range(indices[0], indices[-1] + 1, step)):
+    if step > 0 and tuple(indices) == tuple(range(indices[0], indices[-1] + 1, step)):
         return lax.slice_in_dim(a, indices[0], indices[-1] + 1, step, axis)
     return jnp.take(a, np.array(indices), axis, mode="clip")
 
