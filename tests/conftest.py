@@ -60,3 +60,14 @@ def compilations():
             jax.monitoring.unregister_event_duration_listener(listen)
 
     return watch
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Compiling is most of the suite's time, so a grid runs whole only with `-m exhaustive`."""
+    for item in items:
+        chosen = getattr(item, "callspec", None)
+        chosen = chosen.params if chosen else {}
+        float64 = chosen.get("dtype") is np.float64 and item.path.stem != "test_reference_data"
+        if float64 or (chosen.get("route") == "scalar" and item.originalname != "test_route"):
+            item.add_marker("exhaustive")

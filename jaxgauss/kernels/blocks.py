@@ -101,7 +101,9 @@ def _inverse_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Arra
     return value, -product(route, product(route, value, *tangents), value)
 
 
-def kept_digits(route: Route, lower: Array, variances: Array, limit: float = 256) -> Array:
+def kept_digits(
+    route: Route, lower: Array, variances: Array, limit: float = routes.LOST_UNITS
+) -> Array:
     """For each lane, whether squaring cost `lower` less than `limit` units of rounding.
 
     `lower` is the factor of a matrix whose entries carry errors at the size of `variances`. The

@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxgauss.kernels import blocks, routes, rules
 from jaxgauss.kernels.density import log_determinant, overflowed
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Route
+
+Floor = Partial
+"""Gives the `floor` of `blocks.triangularise`. It is called only if there are rotations to do."""
 
 
 class Joint(NamedTuple):
@@ -31,7 +35,7 @@ class Update(NamedTuple):
     log_determinant: Array
 
 
-def _rotate(route: Route, joint: Joint, floor: Array, residual: Array) -> Update:
+def _rotate(route: Route, joint: Joint, floor: Floor, residual: Array) -> Update:
     """Triangularise to [[S, 0], [K, R]]: S is the seen part's factor and K S⁻¹ is the gain.
 
     An observation that only repeats others has a zero column, and so no effect.
@@ -43,7 +47,7 @@ def _rotate(route: Route, joint: Joint, floor: Array, residual: Array) -> Update
         stacked = jnp.concatenate(
             [jnp.concatenate(row, 1) for row in [(seen, above), (gain, lower)]]
         )
-        whole, count = blocks.triangularise(route, stacked, floor), len(seen)
+        whole, count = blocks.triangularise(route, stacked, floor()), len(seen)
         seen, gain, lower = whole[:count, :count], whole[count:, :count], whole[count:, count:]
     white = blocks.solve(route, blocks.with_unit_pivots(seen), residual)
     shift = blocks.product(route, gain, white)
@@ -51,7 +55,7 @@ def _rotate(route: Route, joint: Joint, floor: Array, residual: Array) -> Update
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _inform(route: Route, joint: Joint, floor: Array, residual: Array) -> Update:
+def _inform(route: Route, joint: Joint, floor: Floor, residual: Array) -> Update:
     """The same update in products, at a third of the cost. Lanes that lose digits are rotated.
 
     With E = N⁻¹ B, the noise behind the hidden part has precision I + EᵀE = U Uᵀ. U is upper
@@ -75,9 +79,8 @@ def _inform(route: Route, joint: Joint, floor: Array, residual: Array) -> Update
         rules.row_sum((white - times(effect, source)) ** 2) + rules.row_sum(source**2),
         log_determinant(route, seen) + log_determinant(route, root),
     )
-    sound = blocks.kept_digits(route, root, blocks.pivots(route, precision), limit=64)
-    # With noise far below the signal, `white` is huge and its misfit cancels.
-    sound &= rules.row_peak(blocks.pivots(route, precision)) < rules.rounding(root) ** -0.5
+    # No eigenvalue of the precision is below 1, so its diagonal bounds what squaring cost.
+    sound = rules.every_row(blocks.pivots(route, precision) < routes.LOST_UNITS)
     return repaired(update, ~sound, partial(_rotate, route), (joint, floor, residual), axis=-1)
 
 
@@ -86,7 +89,7 @@ def _inform_jvp(route: Route, primals: Any, tangents: Any) -> Any:
     return jax.jvp(partial(_rotate, route), primals, tangents)
 
 
-def observe(route: Route, joint: Joint, floor: Array, residual: Array) -> Update:
+def observe(route: Route, joint: Joint, floor: Floor, residual: Array) -> Update:
     """Condition on the seen part being `residual` (count, points, lanes) away from its mean."""
     count = len(joint.seen)
     many = count >= routes.INFORMATION_COUNT and 4 * count >= len(joint.hidden)

@@ -16,10 +16,11 @@ REPAIR_LANES_SIZE = 8
 """The same for repairs."""
 VECTOR_LANES = 16
 """Tiles hold a multiple of this many problems where they can."""
-TILE_NUMBERS, TILE_LANES = 2**14, 128
+TILE_NUMBERS, TILE_LANES = 2**14, 112
 """A tile of small problems has about this many numbers per matrix, and at least this many lanes.
 
-With fewer lanes LLVM unrolls the loop over them and no longer vectorises it.
+With fewer lanes LLVM unrolls the loop over them and no longer vectorises it. With more, XLA
+splits single operations between cores, and the tile bounces between their caches.
 """
 TILE_BYTES = 2**21
 """Bytes in a tile of long datasets, enough for XLA to split one operation over its threads."""
@@ -47,6 +48,8 @@ MANY_OBSERVATIONS = 16
 """Above this many observations, and twice the state's size, diagonal noise is not made dense."""
 JACOBI_SIZE = 6
 """The largest order at which rotations in the lanes find principal axes faster than the library."""
+LOST_UNITS = 256
+"""The error, in units of rounding, from which a method that squares gives way to a slower one."""
 DENSE_SIZE = 32_768
 """The largest dense covariance. One more row and it has over 2**30 entries."""
 

@@ -1,10 +1,12 @@
 """Images, conditionals and posteriors: each stacks square roots and triangularises them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from jaxgauss.kernels import blocks, rules
 from jaxgauss.kernels.density import normal_log_density
@@ -27,6 +29,12 @@ def _floor(route: Route, rows: Array, lower: Array) -> Array:
     return jnp.where(singular[None], blocks.dependence_floor(rows), 0)
 
 
+def _joint_floor(route: Route, joint: Joint) -> Array:
+    assert joint.seen_by_hidden is not None
+    rows = jnp.concatenate([joint.seen, joint.seen_by_hidden], axis=1)
+    return jnp.maximum(_floor(route, rows, joint.seen), _floor(route, rows, joint.hidden))
+
+
 def _condition_kernel(
     route: Route, lower: Array, mean: Array, values: Array, *, given: tuple[int, ...]
 ) -> list[Array]:
@@ -40,7 +48,9 @@ def _condition_kernel(
         _take(hidden, given, axis=1) if given[0] < rest[-1] else None,
         _take(hidden, rest, axis=1),
     )
-    update = observe(route, joint, _floor(route, seen, lower), values - _take(mean, given))
+    update = observe(
+        route, joint, Partial(partial(_joint_floor, route), joint), values - _take(mean, given)
+    )
     return [
         from_lanes(route, update.lower),
         points_from_lanes(route, _take(mean, rest) + update.shift),
@@ -71,19 +81,18 @@ def marginal(lower: Array, kept: tuple[int, ...]) -> Array:
     return run(_marginal_kernel, [lower], [], [(count, count)], size=size, kept=kept)[0]
 
 
-def _image(route: Route, matrix: Array, lower: Array, noise: Array) -> tuple[Array, Array]:
-    """A L, and for its rows without noise the size at which only rounding is left."""
+def _image_floor(route: Route, matrix: Array, lower: Array, noise: Array) -> Array:
+    """For the rows of [N, A L] that have no noise, the size at which only rounding is left."""
     # Cancellation within A L leaves an error of the size of its terms, not of the result.
     terms = abs(matrix) * rules.row_peak(blocks.transpose(lower))[None]
     floor = jnp.maximum(blocks.dependence_floor(terms), blocks.dependence_floor(noise))
-    exact = blocks.pivots(route, noise) == 0
-    return blocks.product(route, matrix, lower), jnp.where(exact, floor, 0)
+    return jnp.where(blocks.pivots(route, noise) == 0, floor, 0)
 
 
 def _predict_kernel(route: Route, *matrices: Array) -> list[Array]:
     matrix, lower, noise = (to_lanes(route, a) for a in matrices)
-    image, floor = _image(route, matrix, lower, noise)
-    rows = jnp.concatenate([noise, image], axis=1)
+    rows = jnp.concatenate([noise, blocks.product(route, matrix, lower)], axis=1)
+    floor = _image_floor(route, matrix, lower, noise)
     return [from_lanes(route, blocks.triangularise(route, rows, floor))]
 
 
@@ -98,7 +107,8 @@ def _posterior_kernel(
 ) -> list[Array]:
     matrix, lower, noise = (to_lanes(route, a) for a in (matrix, lower, noise))
     mean = points_to_lanes(route, mean)
-    image, floor = _image(route, matrix, lower, noise)
+    image = blocks.product(route, matrix, lower)
+    floor = Partial(partial(_image_floor, route), matrix, lower, noise)
     residual = points_to_lanes(route, z - offset) - blocks.product(route, matrix, mean)
     update = observe(route, Joint(noise, image, None, lower), floor, residual)
     evidence = normal_log_density(update.distance, update.log_determinant[None], len(noise))
