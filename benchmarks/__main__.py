@@ -26,7 +26,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--only", default="", help="a regular expression that picks rows by their labels")
-    add("--row", nargs="+", action="append", help="a row of your own: WORK B p [n]; repeatable")
+    add("--row", nargs="+", action="append", help="a row of your own: WORK B p [n [k]]; repeatable")
     add("--scale", type=int, default=1, help="repeat each batch of more than one this many times")
     add("--dtype", choices=["float32", "float64"], default="float32")
     add("--repeats", type=int, default=7)
@@ -69,7 +69,7 @@ def _measure(row: rows.Row, sessions: list[Any], options: argparse.Namespace) ->
         path = str(Path(folder, "data.npz"))
         np.savez(path, **data)
         for owner in sessions:
-            loaded = owner.load(row.work, path, scale)
+            loaded = owner.load(vars(row), path, scale)
             owners |= dict.fromkeys(loaded, owner)
             answers |= loaded
     _check(row.work, answers)
@@ -81,7 +81,7 @@ def _measure(row: rows.Row, sessions: list[Any], options: argparse.Namespace) ->
     seconds = {name: statistics.median(times[name] for times in rounds) for name in owners}
     own, jitted = seconds.pop(ours.NAME), seconds.pop(ours.JITTED)
     peer = min(seconds, key=seconds.__getitem__)
-    compile_seconds, working_bytes = sessions[0].cost(row.work)
+    compile_seconds, working_bytes = sessions[0].cost()
     return {
         "row": row.label(scale),
         "seconds": own,
@@ -109,8 +109,7 @@ def main() -> None:
         "dtype": options.dtype,
     }
     setting |= {"python": platform.python_version(), "jax": jax.__version__}
-    if backend == "cpu":
-        sessions.append(session.NumPy())
+    sessions.append(session.NumPy(backend))
     if not subprocess.run([options.torch, "-c", "import torch"], capture_output=True).returncode:
         sessions.append(session.Remote(options.torch, "benchmarks.torch_peers", backend))
         setting["torch"] = sessions[-1].version()

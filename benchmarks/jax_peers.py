@@ -11,6 +11,7 @@ import numpy as np
 from jax.scipy.stats import multivariate_normal
 
 from benchmarks.formulas import Formulas
+from benchmarks.rows import STEPS
 from benchmarks.session import Session
 
 _FORMULAS = Formulas(
@@ -26,6 +27,42 @@ def gradient(logpdf: Callable[..., Any]) -> Callable[..., Any]:
 
 def _fit_by_cov(x: Any) -> Any:
     return x.mean(1), _FORMULAS.cholesky(jax.vmap(partial(jnp.cov, rowvar=False, ddof=0))(x))
+
+
+def _fit_groups(count: int, x: Any, labels: Any) -> Any:
+    total = partial(jax.ops.segment_sum, segment_ids=labels, num_segments=count)
+    sizes = total(jnp.ones_like(x[:, :1]))
+    mean = total(x) / sizes
+    centred = x - mean[labels]
+    return mean, _FORMULAS.cholesky(total(centred[:, None] * centred[..., None]) / sizes[..., None])
+
+
+@jax.vmap
+def _fit_em(x: Any) -> Any:
+    seen, eye = ~jnp.isnan(x), jnp.eye(x.shape[1], dtype=x.dtype)
+
+    def step(_: int, state: Any) -> Any:
+        mean, cov = state
+        lower = _FORMULAS.cholesky(jnp.where(seen[:, None] & seen[..., None], cov, eye))
+        residual = jnp.where(seen, x - mean, 0)[..., None]
+        both = _FORMULAS.solve(lower, jnp.concatenate([cov * seen[..., None], residual], -1))
+        gain = both[..., :-1]
+        filled = (gain * both[..., -1:]).sum(1)
+        shift = filled.mean(0)
+        second = filled.T @ filled - jnp.einsum("nki,nkj->ij", gain, gain)
+        return mean + shift, cov + second / len(x) - jnp.outer(shift, shift)
+
+    mean, cov = jax.lax.fori_loop(0, STEPS, step, (jnp.nanmean(x, 0), jnp.diag(jnp.nanvar(x, 0))))
+    return mean, _FORMULAS.cholesky(cov)
+
+
+def _numpyro_low_rank(x: Any, mean: Any, variance: Any, loadings: Any) -> Any:
+    from numpyro.distributions import LowRankMultivariateNormal
+
+    def score(x: Any, *model: Any) -> Any:
+        return LowRankMultivariateNormal(*model, validate_args=False).log_prob(x)
+
+    return jax.vmap(score)(x, mean, loadings, variance)
 
 
 def _numpyro_logpdf(x: Any, mean: Any, cov: Any) -> Any:
@@ -73,7 +110,10 @@ class Peers(OnDevice):
         table = _FORMULAS.table("plain JAX")
         table["logpdf"]["jax.scipy"] = lambda x, mean, cov: multivariate_normal.logpdf(x, mean, cov)
         table["fit"]["jnp.cov"] = _fit_by_cov
+        table["fit_groups"] = {"segment_sum": partial(_fit_groups, self.row.count)}
+        table["fit_em"] = {"plain JAX": _fit_em}
         if find_spec("numpyro"):
+            table["low_rank"]["NumPyro"] = _numpyro_low_rank
             table["logpdf"]["NumPyro"] = _numpyro_logpdf
             table["score_samples"]["NumPyro"] = _numpyro_score
         if find_spec("distrax"):

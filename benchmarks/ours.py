@@ -2,13 +2,20 @@
 
 import inspect
 import time
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 import jaxgauss as jg
 from benchmarks.jax_peers import OnDevice, gradient
+from benchmarks.rows import CHUNKS, STEPS
+
+# A fixed number of steps is reported as not converged.
+warnings.simplefilter("ignore", jg.FitWarning)
 
 NAME, JITTED = "jaxgauss", "jaxgauss under jit"
 
@@ -31,25 +38,45 @@ _WORKS = {
     "gradient": jax.jit(gradient(jg.logpdf)),
     "score_samples": lambda prior, x: prior.score_samples(x),
     "fit": lambda x: _parts(jg.fit(x).model),
+    "fit_weighted": lambda x, weights: _parts(jg.fit(x, weights=weights).model),
+    "fit_shrunk": lambda x: _parts(jg.fit(x, shrinkage="oas").model),
+    "fit_stream": lambda host: _parts(jg.fit_stream(np.array_split(host, CHUNKS)).model),
+    "fit_em": lambda x: _parts(jg.fit(x, missing="em", max_iter=STEPS, tol=0).model),
+    "observed": lambda prior, x, seen: prior.log_prob(x, observed=seen),
+    "low_rank": lambda x, mean, variance, loadings: jg.Gaussian.low_rank(
+        mean, variance, loadings
+    ).score_samples(x),
     "condition": _condition,
     "posterior": _posterior,
+}
+
+_SIZED_WORKS = {
+    "fit_groups": lambda row, x, labels: _parts(jg.fit_groups(x, labels, row.count).model),
 }
 
 
 class Ours(OnDevice):
     def contenders(self, work: str) -> dict[str, Callable[..., Any]]:
         data = self.data
-        if "lower" in data and work != "fit":
+        if "lower" in data and not work.startswith("fit"):
             data["prior"] = jg.Gaussian.from_cholesky(data["mean"], data["lower"])
         if work == "posterior":
             noise = jg.Gaussian.from_cholesky(data["offset"], data["noise_lower"])
             data["sensor"] = jg.LinearGaussian(data["matrix"], noise)
-        return {NAME: _WORKS[work], JITTED: jax.jit(_WORKS[work])}
+        self.function = _WORKS.get(work) or partial(_SIZED_WORKS[work], self.row)
+        # A stream is read on the host.
+        return {
+            NAME: self.function,
+            JITTED: self.function if "host" in data else jax.jit(self.function),
+        }
 
-    def cost(self, work: str) -> tuple[float, int]:
-        """Seconds to trace and compile from cold, and bytes of working memory."""
-        arguments = [self.data[name] for name in inspect.signature(_WORKS[work]).parameters]
+    def cost(self) -> tuple[float, int]:
+        """Seconds to trace and compile from cold, and bytes of working memory on the device."""
+        arguments = [self.data[name] for name in inspect.signature(self.function).parameters]
         jax.clear_caches()
         start = time.perf_counter()
-        compiled = jax.jit(_WORKS[work]).lower(*arguments).compile()
+        if "host" in self.data:
+            self.function(arguments[0][: CHUNKS * 100])
+            return time.perf_counter() - start, 0
+        compiled = jax.jit(self.function).lower(*arguments).compile()
         return time.perf_counter() - start, compiled.memory_analysis().temp_size_in_bytes

@@ -13,12 +13,20 @@ class Row:
     batch: int
     size: int
     count: int = 0
-    """Rows in each dataset, or observations of each state."""
+    """Rows in each dataset, observations of each state, or groups."""
+    parts: int = 0
+    """Factors or components."""
 
     def label(self, scale: int = 1) -> str:
-        count = f" {'q' if self.work == 'posterior' else 'n'}={self.count}" if self.count else ""
-        return f"{self.work} B={self.batch * scale}{count} p={self.size}"
+        name = {"posterior": "q", "fit_groups": "groups"}.get(self.work, "n")
+        sizes = {"B": self.batch * scale, name: self.count, "p": self.size, "k": self.parts}
+        return " ".join([self.work, *(f"{key}={size}" for key, size in sizes.items() if size)])
 
+
+CHUNKS = 100
+"""In a stream."""
+STEPS = 10
+"""Of each iteration."""
 
 ROWS = [
     Row("logpdf", 2**20, 3),
@@ -37,6 +45,13 @@ ROWS = [
     Row("condition", 2**17, 8),
     Row("condition", 2**13, 32),
     Row("posterior", 2**17, 6, 3),
+    Row("fit_weighted", 2**15, 8, 128),
+    Row("fit_shrunk", 4096, 32, 24),
+    Row("fit_groups", 2**22, 8, 2**16),
+    Row("fit_stream", 2**22, 16),
+    Row("fit_em", 256, 8, 256),
+    Row("observed", 2**17, 8),
+    Row("low_rank", 16, 4096, 256, 16),
     Row("logpdf", 1, 8),
     Row("logpdf", 256, 128),
 ]
@@ -46,6 +61,13 @@ INPUTS = {
     "gradient": ["x", "mean", "cov"],
     "score_samples": ["x", "mean", "lower"],
     "fit": ["x"],
+    "fit_weighted": ["x", "weights"],
+    "fit_shrunk": ["x"],
+    "fit_groups": ["x", "labels"],
+    "fit_stream": ["host"],
+    "fit_em": ["x"],
+    "observed": ["x", "mean", "lower", "seen"],
+    "low_rank": ["x", "mean", "variance", "loadings"],
     "condition": ["values", "mean", "cov"],
     "posterior": ["mean", "cov", "matrix", "offset", "noise", "z"],
 }
@@ -65,12 +87,34 @@ def generate(row: Row, dtype: str, seed: int) -> Data:
         return cov, np.linalg.cholesky(cov)
 
     size, mean = row.size, normal(row.size)
-    cov, lower = covariance(size)
-    if row.work in ("fit", "score_samples"):
+    if row.work == "fit_groups":
         return {
-            "x": normal(row.count, size) @ lower.mT + mean[:, None],
+            "x": mean + 3,
+            "labels": rng.permutation(np.arange(row.batch, dtype=np.int32) % row.count),
+        }
+    if row.work == "fit_stream":
+        return {"host": mean + 3}
+    if row.work == "low_rank":
+        variance, loadings = 1 + normal(size) ** 2, normal(size, row.parts) / 4
+        return {
+            "x": normal(row.count, size),
             "mean": mean,
+            "variance": variance,
+            "loadings": loadings,
+        }
+    cov, lower = covariance(size)
+    if row.work.startswith("fit") or row.work == "score_samples":
+        x = normal(row.count, size) @ lower.mT + mean[:, None]
+        if row.work == "fit_em":
+            x[rng.random(x.shape) < 0.2] = np.nan
+        return {"x": x, "mean": mean, "lower": lower, "weights": abs(normal(row.count))}
+    if row.work == "observed":
+        return {
+            "x": normal(size),
+            "mean": mean,
+            "cov": cov,
             "lower": lower,
+            "seen": normal(size) < 1,
         }
     if row.work == "condition":
         return {"values": normal(size - size // 2), "mean": mean, "cov": cov, "lower": lower}

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.formulas import Formulas
+from benchmarks.rows import CHUNKS, Row
 
 _COMPARED = 8
 _SETTLE = 0.1
@@ -38,12 +39,14 @@ class Session(ABC):
         arguments = [self.data[name] for name in inspect.signature(function).parameters]
         return lambda: function(*arguments)
 
-    def load(self, work: str, path: str, scale: int) -> dict[str, Any]:
+    def load(self, sizes: dict[str, Any], path: str, scale: int) -> dict[str, Any]:
         """Warm up each contender, and give the two ends of its answers."""
-        self.data, self.ready = {}, {}
+        self.row, self.data, self.ready = Row(**sizes), {}, {}
         with np.load(path) as arrays:
-            self.data = {name: self.put(np.concatenate([a] * scale)) for name, a in arrays.items()}
-        self.ready = {name: self.bind(f) for name, f in self.contenders(work).items()}
+            for name, array in arrays.items():
+                array = np.concatenate([array] * scale)
+                self.data[name] = array if name == "host" else self.put(array)
+        self.ready = {name: self.bind(f) for name, f in self.contenders(self.row.work).items()}
         return {name: self._ends(self.wait(call())) for name, call in self.ready.items()}
 
     def _ends(self, result: Any) -> list[Any]:
@@ -63,8 +66,26 @@ class Session(ABC):
         return (time.perf_counter() - start) / calls
 
 
+def _fit_stream(host: np.ndarray) -> Any:
+    """Shifted sums over chunks, added up in float64."""
+    shift, total, gram = host[0], 0.0, 0.0
+    for chunk in np.array_split(host, CHUNKS):
+        centred = chunk - shift
+        total = total + (np.ones(len(chunk), chunk.dtype) @ centred).astype(float)
+        gram = gram + (centred.T @ centred).astype(float)
+    offset = total / len(host)
+    return shift + offset, np.linalg.cholesky(gram / len(host) - np.outer(offset, offset))
+
+
 class NumPy(Session):
+    def __init__(self, platform: str) -> None:
+        self.platform = platform
+
     def contenders(self, work: str) -> dict[str, Callable[..., Any]]:
+        if work == "fit_stream":
+            return {"NumPy": _fit_stream}
+        if self.platform != "cpu":
+            return {}
         # NumPy has no triangular solve.
         return Formulas(np, np.linalg.cholesky, np.linalg.solve).table("NumPy").get(work, {})
 

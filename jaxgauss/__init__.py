@@ -5,7 +5,10 @@ from jaxgauss.distributions.linear import LinearGaussian, Posterior
 from jaxgauss.distributions.logpdf import logpdf
 from jaxgauss.estimators.fit import fit
 from jaxgauss.estimators.gradient_check import GradientCheck, gradient_check
+from jaxgauss.estimators.groups import fit_groups
+from jaxgauss.estimators.moments import Moments
 from jaxgauss.estimators.result import Fit
+from jaxgauss.estimators.stream import fit_stream
 from jaxgauss.status import FitError, FitWarning, Status
 
 __version__ = "0.1.0"
@@ -17,10 +20,13 @@ __all__ = [
     "Gaussian",
     "GradientCheck",
     "LinearGaussian",
+    "Moments",
     "Posterior",
     "PrincipalAxes",
     "Status",
     "fit",
+    "fit_groups",
+    "fit_stream",
     "gradient_check",
     "logpdf",
 ]

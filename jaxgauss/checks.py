@@ -88,6 +88,48 @@ def as_vector(name: str, array: Array, size: int, advice: str = "") -> Array:
     return array
 
 
+def as_points(x: Any, model: Any) -> Array:
+    """`x` (..., p), which must broadcast against the batch of the distribution `model`."""
+    (x,) = as_floats(model.dtype, x=x)
+    x = as_vector("x", x, model.dim, "; the coordinates go on the last axis")
+    advice = "; score_samples scores one dataset with each member of the batch"
+    batch_shape(advice, model=model.batch_shape, x=x.shape[:-1])
+    return x
+
+
+def as_datasets(x: Any, model: Any) -> Array:
+    """`x` (..., n, p), with one dataset for each member of the batch of `model`."""
+    (x,) = as_floats(model.dtype, x=x)
+    x = x[:, None] if x.ndim == 1 and model.dim == 1 else x
+    if x.ndim < 2 or x.shape[-1] != model.dim:
+        raise ValueError(
+            f"x must have shape (..., n, {model.dim}), but has shape {x.shape};"
+            " log_prob scores single points"
+        )
+    batch_shape(model=model.batch_shape, x=x.shape[:-2])
+    return x
+
+
+def as_mask(observed: Any, x: Array, model: Any) -> Array | None:
+    if observed is None:
+        return None
+    mask = as_array("observed", observed)
+    if mask.dtype != bool:
+        raise TypeError(f"observed must be a boolean mask like x, but its type is {mask.dtype}")
+    mask = as_vector("observed", mask, model.dim)
+    batch_shape(model=model.batch_shape, x=x.shape[:-1], observed=mask.shape[:-1])
+    return mask
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """A static integer, such as one that sets a shape."""
+    if is_traced(value) or np.ndim(value) or np.asarray(value).dtype.kind not in "iu":
+        raise TypeError(f"{name} must be an integer that is not traced, but is {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, but is {value}")
+    return int(value)
+
+
 def square_size(name: str, array: Array) -> int:
     if array.ndim < 2 or array.shape[-1] != array.shape[-2] or array.shape[-1] == 0:
         raise ValueError(

@@ -20,8 +20,11 @@ EXPLANATIONS = {
         "the covariance has no inverse and so no density: there are too few rows, or a column is"
         " constant or a combination of others"
     ),
-    Status.EMPTY: "there are no rows, or no more than ddof",
-    Status.NON_FINITE: "the data hold NaN or infinity",
+    Status.EMPTY: "there is no weight, or no more than ddof, or a column is never observed",
+    Status.NON_FINITE: (
+        'the data hold NaN or infinity; missing="drop" leaves out the rows with NaN, and'
+        ' missing="em" uses what is observed of them'
+    ),
     Status.LOW_PRECISION: (
         "a column's spread is within a few units of rounding of its mean; subtract an offset first,"
         ' or pass float64 after jax.config.update("jax_enable_x64", True)'

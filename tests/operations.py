@@ -29,6 +29,8 @@ def build(structure, mean, cov):
     variance = cov.diagonal(0, -2, -1)
     if structure == "diagonal":
         return jg.Gaussian.diagonal(mean, variance)
+    if structure == "low_rank":
+        return jg.Gaussian.low_rank(mean, variance, cov[..., :2])
     if structure == "isotropic":
         return jg.Gaussian.isotropic(mean, variance.mean(-1))
     return jg.Gaussian.from_cov(mean, cov)
@@ -101,6 +103,20 @@ def _given(c):
     return every_other(c.size), c.x[..., : len(every_other(c.size))]
 
 
+def _seen(c):
+    return np.broadcast_to(np.arange(c.size) % 2 == 0, c.x.shape)
+
+
+def _kept(c):
+    return c.x[..., ::2], c.mean[..., ::2], c.cov[..., ::2, ::2]
+
+
+def _impute(c):
+    sensor = np.eye(c.size)[::2]
+    mean, cov, _ = oracle.posterior(c.mean, c.cov, sensor, 0, 0, c.x[..., ::2])
+    return mean, np.where(abs(cov) < 1e-12, 0, cov)
+
+
 OPERATIONS = {
     "logpdf": (
         lambda c: jg.logpdf(c.x, c.mean, c.cov),
@@ -153,6 +169,15 @@ OPERATIONS = {
         lambda c: parts(c.g.condition(*_given(c))),
         lambda c: oracle.condition(c.mean, c.cov, *_given(c)),
     ),
+    "observed": (
+        lambda c: c.g.log_prob(c.x, observed=_seen(c)),
+        lambda c: oracle.logpdf(*_kept(c)),
+    ),
+    "on_support": (
+        lambda c: c.g.log_prob(c.x, allow_singular=True),
+        lambda c: oracle.logpdf(c.x, c.mean, c.cov),
+    ),
+    "impute": (lambda c: parts(c.g.impute(jnp.where(_seen(c), c.x, np.nan))), _impute),
     "predict": (lambda c: parts(c.sensor.predict(c.g)), lambda c: oracle.predict(*c.model)),
     "joint": (lambda c: parts(c.sensor.joint(c.g)), _joint),
     "posterior": (_posterior, lambda c: oracle.posterior(*c.model, c.z)),

@@ -58,6 +58,8 @@ def moments(x, ddof=0, mean=None):
 def restrict(cov, structure):
     """The covariance of the given structure that has the same variances, or the same total."""
     variance = cov.diagonal(0, -2, -1)
+    if structure == "low_rank":
+        return restrict(cov, "diagonal") + cov[..., :2] @ cov[..., :2].mT
     if structure == "isotropic":
         variance = variance.mean(-1, keepdims=True)
     return cov if structure == "full" else variance[..., None] * np.eye(cov.shape[-1])

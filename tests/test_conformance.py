@@ -15,6 +15,9 @@ CASES = [
     for name in OPERATIONS
     if structure == "full" or name not in FULL_ONLY
 ]
+# A low-rank Gaussian has a square root of its own, and is fitted by another model.
+OWN_TESTS = [*FULL_ONLY, "log_prob", "sample", "fit", "fit_known_mean"]
+CASES += [(name, "low_rank") for name in OPERATIONS if name not in OWN_TESTS]
 
 
 @pytest.mark.parametrize(("name", "structure"), CASES)

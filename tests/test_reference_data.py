@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -62,3 +63,31 @@ def test_nile_by_scan(dtype):
 
     _, evidence = jax.lax.scan(step, jg.Gaussian.from_cov([0], [[1e7]]), table("nile")[:, 1:])
     assert_allclose(evidence.sum(), -641.5855784594, rtol=1e-10 if dtype is np.float64 else 1e-6)
+
+
+def frame(name):
+    return pd.read_csv(Path(FOLDER, f"{name}.csv"))
+
+
+@pytest.mark.parametrize("name", ["apple", "missvals"])
+def test_missing_data_against_mvnmle(x64, name):
+    x = frame(name)
+    fit = jg.fit(x, missing="em")
+    assert_allclose(fit.model.mean, published(name, "mean_mvnmle"), rtol=1e-5)
+    assert_allclose(fit.model.cov, published(name, "cov_mvnmle"), rtol=1e-5)
+    constant = 0.5 * np.log(2 * np.pi) * x.count().sum()
+    assert_allclose(fit.log_likelihood + constant, published(name, "loglik_mvnmle"), rtol=1e-9)
+
+
+def test_airquality_in_float32():
+    fit = jg.fit(frame("airquality"), missing="em")
+    assert_allclose(fit.log_likelihood, published("airquality", "loglik_all6"), rtol=1e-6)
+
+
+def test_penguins_by_species():
+    penguins = frame("penguins")
+    labels, names = pd.factorize(penguins["species"])
+    fit = jg.fit_groups(penguins.iloc[:, 2:6], labels, missing="drop")
+    for name, model in zip(names, fit.model, strict=True):
+        assert_allclose(model.mean, published("penguins", f"mean_{name}"), rtol=1e-6)
+        assert_allclose(model.cov, published("penguins", f"cov_{name}"), rtol=1e-5)

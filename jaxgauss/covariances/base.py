@@ -6,15 +6,15 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgauss.kernels import density, factor, routes, spectrum
+from jaxgauss.kernels import density, factor, routes, spectrum, support
 
 
 def check_dense(size: int) -> None:
     if size > routes.DENSE_SIZE:
         raise ValueError(
             f"a dense covariance of dimension {size:,} is above the limit of {routes.DENSE_SIZE:,};"
-            " use a structured form (Gaussian.diagonal, Gaussian.isotropic, or"
-            ' covariance="diagonal" in fit), or take a marginal first'
+            " use a structured form (Gaussian.diagonal, Gaussian.isotropic, Gaussian.low_rank, or"
+            " those values of covariance in fit), or take a marginal first"
         )
 
 
@@ -59,6 +59,24 @@ class Covariance(ABC):
         self, mean: Array, values: Array, given: tuple[int, ...]
     ) -> tuple[Array, "Covariance"]:
         """The mean and covariance of the other coordinates, when those in `given` are `values`."""
+
+    @abstractmethod
+    def masked(self, seen: Array) -> "Covariance":
+        """Σ with the coordinates where `seen` is 0 made independent, with variance 1."""
+
+    @abstractmethod
+    def impute(self, residual: Array, seen: Array) -> tuple[Array, "Covariance"]:
+        """The mean's shift and the covariance, given `residual` where `seen` is 1."""
+
+    def sources(self, size: int) -> int:
+        """How many standard normal numbers `unwhiten` takes."""
+        return size
+
+    def masked_log_prob(self, x: Array, mean: Array, seen: Array) -> Array:
+        return self.masked(seen).log_prob(x, mean)
+
+    def log_prob_on_support(self, x: Array, mean: Array) -> Array:
+        return support.log_prob(self.factor(), x, mean)
 
     def distance(self, x: Array, mean: Array) -> Array:
         """The squared Mahalanobis distance."""

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance, embed_diagonal
-from jaxgauss.kernels import rules
+from jaxgauss.kernels import rules, support
 from jaxgauss.kernels.scatter import row_factor
 
 
@@ -56,6 +56,18 @@ class Independent(Covariance):
         return mean[..., rest] + (0 * values).sum(-1, keepdims=True), self.take(
             tuple(rest.tolist())
         )
+
+    def masked(self, seen: Array) -> "Diagonal":
+        return Diagonal(jnp.where(seen == 0, 1, self.spread()))
+
+    def impute(self, residual: Array, seen: Array) -> tuple[Array, "Diagonal"]:
+        return jnp.zeros_like(residual), Diagonal(self.spread() * (1 - seen))
+
+    def log_prob_on_support(self, x: Array, mean: Array) -> Array:
+        fixed = self.spread() == 0
+        regular = Diagonal(jnp.where(fixed, 1, self.spread()))
+        value = regular.log_prob(jnp.where(fixed & ~jnp.isnan(x), mean, x), mean)
+        return support.restricted(value, fixed, x, mean, jnp.zeros_like(x), x - mean)
 
     def dense(self) -> Array:
         return embed_diagonal(self.variance())

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgauss.covariances.base import Covariance
-from jaxgauss.kernels import density, rules, update
+from jaxgauss.covariances.base import Covariance, embed_diagonal
+from jaxgauss.kernels import density, masked, rules, update
 
 
 @jax.tree_util.register_dataclass
@@ -43,6 +43,19 @@ class Full(Covariance):
     def condition(self, mean: Array, values: Array, given: tuple[int, ...]) -> tuple[Array, "Full"]:
         lower, mean = update.condition(self.lower, mean, values, given)
         return mean, Full(lower)
+
+    def masked(self, seen: Array) -> "Full":
+        return Full(masked.marginal(self.lower, seen))
+
+    def impute(self, residual: Array, seen: Array) -> tuple[Array, "Full"]:
+        # Exact observations of what is seen, and in place of the rest, noise that says nothing.
+        zero = jnp.zeros(seen.shape[-1], seen.dtype)
+        sensor, noise = embed_diagonal(seen), embed_diagonal(1 - seen)
+        lower, shift, *_ = update.posterior(sensor, self.lower, noise, zero, residual, zero)
+        return shift, Full(lower * (1 - seen[..., None]))
+
+    def masked_log_prob(self, x: Array, mean: Array, seen: Array) -> Array:
+        return masked.log_prob(self.lower, seen, x, mean)
 
     def distance(self, x: Array, mean: Array) -> Array:
         return density.distance(self.lower, x, mean)

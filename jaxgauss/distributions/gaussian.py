@@ -62,6 +62,11 @@ class Gaussian:
         """Σ = variance · I, with one `variance` for each batch position. O(p)."""
         return cls(*parameters.from_variance(mean, variance, isotropic=True))
 
+    @classmethod
+    def low_rank(cls, mean: Any, variance: Any, loadings: Any) -> "Gaussian":
+        """Σ = diag(variance) + loadings · loadingsᵀ, with `loadings` (..., p, r). O(p r²)."""
+        return cls(*parameters.from_loadings(mean, variance, loadings))
+
     @property
     def batch_shape(self) -> tuple[int, ...]:
         return self.mean.shape[:-1]
@@ -94,32 +99,34 @@ class Gaussian:
         """The diagonal of Σ, of shape (*batch_shape, p)."""
         return _derived(self, "variance")
 
-    def log_prob(self, x: Any) -> Array:
+    def log_prob(self, x: Any, *, observed: Any = None, allow_singular: bool = False) -> Array:
         """ln f(x) (1-17) for `x` (..., p), which broadcasts against the batch. O(p²) a point.
 
-        A singular Gaussian has no density, and gives NaN.
+        `observed` is a boolean mask like `x`. With it, the result is the density of the observed
+        entries alone, in O(p³) for each row of the mask.
+
+        A singular Gaussian has no density and gives NaN. `allow_singular` asks for the density on
+        its support, which is zero elsewhere.
         """
-        return _at_points(self, "log_prob", self._points(x))
+        x = checks.as_points(x, self)
+        if observed is None and not allow_singular:
+            return _at_points(self, "log_prob", x)
+        return _log_prob(self, x, checks.as_mask(observed, x, self), bool(allow_singular))
 
     def score_samples(self, x: Any) -> Array:
         """ln f of each row of `x` (..., n, p): each Gaussian scores its own dataset."""
-        (x,) = checks.as_floats(self.dtype, x=x)
-        x = x[:, None] if x.ndim == 1 and self.dim == 1 else x
-        if x.ndim < 2 or x.shape[-1] != self.dim:
-            raise ValueError(
-                f"x must have shape (..., n, {self.dim}), but has shape {x.shape};"
-                " log_prob scores single points"
-            )
-        checks.batch_shape(Gaussian=self.batch_shape, x=x.shape[:-2])
-        return _score_samples(self, x)
+        return _score_samples(self, checks.as_datasets(x, self))
 
     def mahalanobis_squared(self, x: Any) -> Array:
         """(x - mean)ᵀ Σ⁻¹ (x - mean) (1-22). Broadcasts like `log_prob`."""
-        return _at_points(self, "distance", self._points(x))
+        return _at_points(self, "distance", checks.as_points(x, self))
 
     def whiten(self, x: Any) -> Array:
-        """L⁻¹ (x - mean), which is standard normal if x follows this Gaussian."""
-        return _at_points(self, "whiten", self._points(x))
+        """S⁻¹ (x - mean), standard normal if x follows this Gaussian. S Sᵀ = Σ.
+
+        S is `cholesky`, except under a low-rank covariance.
+        """
+        return _at_points(self, "whiten", checks.as_points(x, self))
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws of shape (*shape, *batch_shape, p), differentiable in the parameters."""
@@ -167,6 +174,13 @@ class Gaussian:
         checks.batch_shape(Gaussian=self.batch_shape, values=values.shape[:-1])
         return _condition(self, values, given)
 
+    def impute(self, x: Any) -> "Gaussian":
+        """The Gaussian of all p coordinates, given the entries of `x` (..., p) that are not NaN.
+
+        Its mean is `x` filled in. `x` broadcasts like that of `log_prob`. O(p³) a point.
+        """
+        return _impute(self, checks.as_points(x, self))
+
     def broadcast(self) -> "Gaussian":
         """The same batch with each shared covariance repeated, so that `vmap` can map over it."""
         return jax.tree.map(lambda leaf: batch.spread(leaf, self.batch_shape), self)
@@ -187,13 +201,6 @@ class Gaussian:
             f"Gaussian({self.structure.name}, batch_shape={self.batch_shape}, dim={self.dim},"
             f" dtype={self.dtype})"
         )
-
-    def _points(self, x: Any) -> Array:
-        (x,) = checks.as_floats(self.dtype, x=x)
-        x = checks.as_vector("x", x, self.dim, "; the coordinates go on the last axis")
-        advice = "; score_samples scores one dataset with each Gaussian"
-        checks.batch_shape(advice, Gaussian=self.batch_shape, x=x.shape[:-1])
-        return x
 
 
 def assemble(mean: Array, structure: Covariance, shared: tuple[int, ...]) -> Gaussian:
@@ -228,7 +235,8 @@ def _score_samples(gaussian: Gaussian, x: Array) -> Array:
 
 @partial(jax.jit, static_argnums=2)
 def _sample(gaussian: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
-    white = jax.random.normal(key, shape + gaussian.mean.shape, gaussian.dtype)
+    sources = gaussian.structure.sources(gaussian.dim)
+    white = jax.random.normal(key, (*shape, *gaussian.batch_shape, sources), gaussian.dtype)
     return _at_points(gaussian, "unwhiten", white)
 
 
@@ -259,3 +267,28 @@ def _condition(gaussian: Gaussian, values: Array, given: tuple[int, ...]) -> Gau
     if not given:
         return assemble(gaussian.mean, gaussian.structure, values.shape[:-1])
     return Gaussian(*gaussian.structure.condition(gaussian.mean, values, given))
+
+
+@partial(jax.jit, static_argnums=3)
+def _log_prob(gaussian: Gaussian, x: Array, observed: Array | None, allow_singular: bool) -> Array:
+    if observed is None:
+        return _at_points(gaussian, "log_prob_on_support", x)
+    seen = observed.astype(x.dtype)
+    gaussian, x, seen = aligned(gaussian, (x, x.ndim - 1), (seen, seen.ndim - 1))
+    structure = gaussian.structure
+    x, mean = jnp.where(seen == 0, 0, x), jnp.where(seen == 0, 0, gaussian.mean)
+    if allow_singular:
+        value = structure.masked(seen).log_prob_on_support(x, mean)
+    else:
+        value = structure.masked_log_prob(x, mean, seen)
+    # Each missing entry was scored as a standard normal at zero.
+    return value + density.HALF_LOG_TWO_PI * (1 - seen).sum(-1)
+
+
+@jax.jit
+def _impute(gaussian: Gaussian, x: Array) -> Gaussian:
+    gaussian, x = aligned(gaussian, (x, x.ndim - 1))
+    missing = jnp.isnan(x)
+    residual = jnp.where(missing, 0, x - gaussian.mean)
+    shift, structure = gaussian.structure.impute(residual, (~missing).astype(x.dtype))
+    return Gaussian(jnp.where(missing, gaussian.mean + shift, x), structure)

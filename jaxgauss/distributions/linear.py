@@ -124,5 +124,6 @@ def _posterior(prior: Gaussian, matrix: Array, noise: Gaussian, z: Array) -> Pos
     else:
         own = noise.structure.factor()
         result = update.posterior(matrix, lower, own, prior.mean, z, noise.mean)
-    lower, mean, evidence = result
+    lower, mean, distance, volume = result
+    evidence = density.normal_log_density(distance, volume, noise.dim)
     return Posterior(Gaussian(mean, Full(lower)), evidence)

@@ -12,20 +12,24 @@ from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import density
 
 
-def logpdf(x: Any, mean: Any, cov: Any) -> Array:
+def logpdf(x: Any, mean: Any, cov: Any, allow_singular: bool | None = False) -> Array:
     """ln N(x; mean, cov) (1-17), as `jax.scipy.stats.multivariate_normal.logpdf`, in one pass.
 
     `x` (..., p), `mean` (..., p) and `cov` (..., p, p) broadcast. A number for `cov` stands for
     that multiple of the identity, and with a number for `mean` too, each entry of `x` is scored
     alone. Each covariance is factorised once, in O(p³), however many points share it. A singular
-    one gives NaN.
+    one gives NaN, unless `allow_singular` asks for the density on its support.
     """
     check_dense(min(getattr(cov, "shape", ())[-2:], default=0))
     x, mean, cov = checks.as_floats(x=x, mean=mean, cov=cov)
     if mean.ndim == 0:
-        return Gaussian.isotropic(mean, cov).log_prob(x[..., None])
+        return Gaussian.isotropic(mean, cov).log_prob(
+            x[..., None], allow_singular=bool(allow_singular)
+        )
     if cov.ndim == 0:
-        return Gaussian.isotropic(mean, cov).log_prob(x)
+        return Gaussian.isotropic(mean, cov).log_prob(x, allow_singular=bool(allow_singular))
+    if allow_singular:
+        return Gaussian.from_cov(mean, cov).log_prob(x, allow_singular=True)
     size = checks.square_size("cov", cov)
     advice = f", and cov has shape {cov.shape}"
     x, mean = checks.as_vector("x", x, size, advice), checks.as_vector("mean", mean, size, advice)

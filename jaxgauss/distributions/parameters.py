@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
-from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic, check_dense
+from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic, LowRank, check_dense
 from jaxgauss.covariances.diagonal import standard_deviation
-from jaxgauss.distributions.batch import deepen
+from jaxgauss.distributions.batch import align, deepen
 from jaxgauss.kernels import factor, rules
 
 _NOT_FINITE = "holds NaN or infinity"
@@ -41,7 +41,7 @@ _MATRICES = {
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _build(make: Any, shape: tuple[int, ...], mean: Array, parameter: Array) -> tuple[Any, ...]:
+def _build(make: Any, shape: tuple[int, ...], mean: Array, parameter: Any) -> tuple[Any, ...]:
     covariance, invalid = make(parameter, shape[-1])
     covariance = deepen(covariance, len(shape) - 1 - invalid.ndim)
     return jnp.broadcast_to(mean, shape), covariance, invalid, invalid.any()
@@ -92,4 +92,34 @@ def from_variance(mean: Any, variance: Any, *, isotropic: bool) -> tuple[Array, 
     if not checks.is_traced(mean, covariance) and failed:
         finite = np.isfinite(variance).reshape(*own, -1).all(-1)
         checks.refuse("variance", {_NOT_FINITE: ~finite, "is negative": invalid})
+    return mean, covariance
+
+
+def _low_rank(parameters: tuple[Array, Array], size: int) -> tuple[Covariance, Array]:
+    variance, loadings = parameters
+    diagonal, invalid = _diagonal(variance, size)
+    diagonal, loadings = align((diagonal, invalid.ndim), (loadings, loadings.ndim - 2))
+    finite = jnp.isfinite(loadings).all((-2, -1))[..., None]
+    scale = jnp.where(finite, diagonal.scale, jnp.nan)
+    return LowRank(scale, loadings), jnp.isnan(scale[..., 0])
+
+
+def from_loadings(mean: Any, variance: Any, loadings: Any) -> tuple[Array, Covariance]:
+    mean, variance, loadings = checks.as_floats(mean=mean, variance=variance, loadings=loadings)
+    if loadings.ndim < 2 or 0 in loadings.shape[-2:]:
+        raise ValueError(
+            f"loadings must have shape (..., p, r) with p and r at least 1, but has shape"
+            f" {loadings.shape}; without factors use Gaussian.diagonal"
+        )
+    size, advice = loadings.shape[-2], f", and loadings has shape {loadings.shape}"
+    for name, vector in {"mean": mean, "variance": variance}.items():
+        if vector.ndim:
+            checks.as_vector(name, vector, size, advice)
+    batch = checks.batch_shape(
+        mean=mean.shape[:-1], variance=variance.shape[:-1], loadings=loadings.shape[:-2]
+    )
+    mean, covariance, _, failed = _build(_low_rank, (*batch, size), mean, (variance, loadings))
+    if not checks.is_traced(mean, covariance) and failed:
+        checks.refuse("loadings", {_NOT_FINITE: ~np.isfinite(np.asarray(loadings)).all((-2, -1))})
+        from_variance(np.zeros(size), variance, isotropic=False)
     return mean, covariance

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
-from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.status import EXPLANATIONS, FitError, FitWarning, Status
 
 
@@ -19,15 +18,18 @@ from jaxgauss.status import EXPLANATIONS, FitError, FitWarning, Status
 class Fit:
     """A fitted batch. Each array has one entry for each dataset."""
 
-    model: Gaussian
+    model: Any
+    """A `Gaussian`."""
     status: Array
     """A `Status`, as an integer."""
     count: Array
-    """The number of rows."""
+    """The number of rows used, or their total weight."""
     log_likelihood: Array
     """Of the data under `model`, summed over rows. NaN if the model is singular."""
     iterations: Array
     """Zero for a closed form."""
+    shrinkage: Array
+    """The share of the covariance that was replaced by a multiple of the identity."""
     parameters: int = field(metadata={"static": True})
     """The number of free parameters in one model."""
 

@@ -13,10 +13,12 @@ from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Route
 
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
 
 def normal_log_density(distance: Array, log_determinant: Array, size: Array | int) -> Array:
     """Equation 1-17. A singular Gaussian has no density, which gives NaN."""
-    constant = size * math.log(2 * math.pi) + log_determinant
+    constant = 2 * HALF_LOG_TWO_PI * size + log_determinant
     return -0.5 * (distance + jnp.where(jnp.isfinite(constant), constant, jnp.nan))
 
 
@@ -68,13 +70,13 @@ def _distance(route: Route, lower: Array, x: Array, mean: Array) -> Array:
     return overflowed(distance, rules.row_sum(abs(residual))).T
 
 
-def _log_density(route: Route, lower: Array, x: Array, mean: Array) -> Array:
+def tile_log_prob(route: Route, lower: Array, x: Array, mean: Array) -> Array:
     volume = log_determinant(route, lower)[:, None]
     return normal_log_density(_distance(route, lower, x, mean), volume, len(lower))
 
 
 def _factor_and_score(route: Route, cov: Array, x: Array, mean: Array) -> Array:
-    return _log_density(route, blocks.cholesky(route, cov), x, mean)
+    return tile_log_prob(route, blocks.cholesky(route, cov), x, mean)
 
 
 _score_few = jax.custom_jvp(_factor_and_score, nondiff_argnums=(0,))
@@ -99,7 +101,7 @@ def _logpdf_kernel(route: Route, cov: Array, x: Array, mean: Array) -> list[Arra
 
 
 def _log_prob_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Array]:
-    return [_log_density(route, to_lanes(route, lower), x, mean)[..., None]]
+    return [tile_log_prob(route, to_lanes(route, lower), x, mean)[..., None]]
 
 
 def _definite(route: Route, lower: Array) -> Array:
@@ -157,3 +159,7 @@ def affine(matrix: Array, x: Array, offset: Array) -> Array:
     """matrix x + offset, with no copy of a shared matrix."""
     shape = matrix.shape[-2:]
     return run(_affine_kernel, [matrix], [x, offset], [shape[:1]], size=max(shape))[0]
+
+
+def times(matrix: Array, x: Array) -> Array:
+    return affine(matrix, x, jnp.zeros(matrix.shape[-2], x.dtype))

@@ -17,8 +17,8 @@ from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Route
 
 
-def _pivoted(route: Route, matrix: Array) -> Array:
-    """The factor of a matrix that may be singular.
+def pivoted_columns(matrix: Array) -> tuple[Array, Array]:
+    """A square root, not triangular, of a matrix that may be singular, and whether it fits.
 
     Eliminating in the given order magnifies rounding until a singular matrix looks indefinite.
     Taking the largest remaining share of variance first does not.
@@ -37,9 +37,14 @@ def _pivoted(route: Route, matrix: Array) -> Array:
 
     correlation = jnp.where(matrix == 0, 0, matrix / scale)
     rest, columns = lax.scan(eliminate, correlation, length=len(matrix))
-    rows = blocks.transpose(columns) * spread[:, None]
+    fits = (abs(rest) <= 16 * noise).all((0, 1), keepdims=True)
+    return blocks.transpose(columns) * spread[:, None], fits
+
+
+def _pivoted(route: Route, matrix: Array) -> Array:
+    rows, fits = pivoted_columns(matrix)
     lower = blocks.square_root(route.compact(len(rows)), rows, 2 * blocks.dependence_floor(rows))
-    return jnp.where((abs(rest) <= 16 * noise).all((0, 1), keepdims=True), lower, jnp.nan)
+    return jnp.where(fits, lower, jnp.nan)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -114,3 +119,20 @@ of_triangle = partial(_square, _of_triangle)
 covariance = partial(_square, _covariance)
 precision = partial(_square, _precision)
 inverse = partial(_square, _inverse)
+
+
+def _tangent_kernel(route: Route, lower: Array, tangent: Array) -> list[Array]:
+    moved = blocks.covariance_tangent(route, to_lanes(route, lower), to_lanes(route, tangent))
+    return [from_lanes(route, moved)]
+
+
+@jax.custom_jvp
+def known(lower: Array, cov: Array) -> Array:
+    """`lower`, a factor of `cov` found by other means, with the derivative that `cov` gives it."""
+    return lower
+
+
+@known.defjvp
+def _known_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    lower, shape = known(*primals), primals[0].shape[-2:]
+    return lower, run(_tangent_kernel, [lower, tangents[1]], [], [shape], size=shape[0])[0]

@@ -1,18 +1,12 @@
 """The posterior of a small state under many independent observations, in O(q p²)."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import factor, update
-from jaxgauss.kernels.density import affine, normal_log_density
+from jaxgauss.kernels.density import affine, times
 from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.scatter import row_factor
-
-
-def _times(matrix: Array, x: Array) -> Array:
-    return affine(matrix, x, jnp.zeros(matrix.shape[-2], x.dtype))
 
 
 def _noisy(design: Array, lower: Array, residual: Array) -> tuple[Array, ...]:
@@ -28,15 +22,15 @@ def _noisy(design: Array, lower: Array, residual: Array) -> tuple[Array, ...]:
     mirrored = row_factor(jnp.concatenate([effect[..., ::-1], prior], axis=-2), definite=True)
     root = factor.inverse(mirrored).mT[..., ::-1, ::-1]
     basis = matmul(effect, root)
-    fitted = _times(basis.mT, residual)
+    fitted = times(basis.mT, residual)
     for _ in range(2):
         # Refinement removes what the basis lacks in orthogonality, and the error of the long sum.
-        misfit, source = residual - _times(basis, fitted), _times(root, fitted)
-        fitted = fitted + _times(basis.mT, misfit) - _times(root.mT, source)
-    misfit, source = residual - _times(basis, fitted), _times(root, fitted)
+        misfit, source = residual - times(basis, fitted), times(root, fitted)
+        fitted = fitted + times(basis.mT, misfit) - times(root.mT, source)
+    misfit, source = residual - times(basis, fitted), times(root, fitted)
     distance = (misfit**2).sum(-1) + (source**2).sum(-1)
     volume = 2 * jnp.log(mirrored.diagonal(0, -2, -1)).sum(-1)
-    return matmul(lower, root), _times(lower, source), distance, volume
+    return matmul(lower, root), times(lower, source), distance, volume
 
 
 def _exact(matrix: Array, exact: Array, lower: Array, mean: Array, z: Array) -> tuple[Array, ...]:
@@ -45,21 +39,20 @@ def _exact(matrix: Array, exact: Array, lower: Array, mean: Array, z: Array) -> 
     rows = jnp.where(exact[..., None], matrix, 0)
     triangle = row_factor(rows)
     unused = (triangle.diagonal(0, -2, -1) == 0).astype(lower.dtype)
-    # The places left over hold 0 = 0 y + unit noise, which changes only the evidence's constant.
+    # The places left over hold 0 = 0 y + unit noise, which changes nothing.
     noise = unused[..., None] * jnp.eye(size, dtype=lower.dtype)[(None,) * (unused.ndim - 1)]
     basis = matmul(factor.inverse(triangle + noise), rows.mT)
-    rotated = _times(basis, jnp.where(exact, z, 0)) * (1 - unused)
-    lower, mean, evidence = update.posterior(
+    rotated = times(basis, jnp.where(exact, z, 0)) * (1 - unused)
+    *result, volume = update.posterior(
         triangle.mT, lower, noise, mean, rotated, jnp.zeros(size, lower.dtype)
     )
     independent = size - unused.sum(-1) == exact.sum(-1).astype(lower.dtype)
-    evidence = evidence + 0.5 * math.log(2 * math.pi) * unused.sum(-1)
-    return lower, mean, jnp.where(independent, evidence, jnp.nan)
+    return *result, jnp.where(independent, volume, -jnp.inf)
 
 
 def posterior(
     matrix: Array, lower: Array, spread: Array, mean: Array, z: Array
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array]:
     """As `update.posterior`, for noise with standard deviations `spread` and a mean of zero.
 
     All operands have the same number of batch axes.
@@ -70,12 +63,11 @@ def posterior(
     residual = affine(-matrix, mean, z) * weight
     lower, shift, distance, volume = _noisy(matrix * weight[..., None], lower, residual)
     volume = volume + 2 * jnp.log(spread).sum(-1)
-    evidence = normal_log_density(distance, volume, (~exact).sum(-1).astype(z.dtype))
-    lower, mean, rest = lax.cond(
+    lower, mean, more_distance, more_volume = lax.cond(
         exact.any(),
         lambda lower, mean: _exact(matrix, exact, lower, mean, z),
-        lambda lower, mean: (lower, mean, jnp.zeros_like(evidence)),
+        lambda lower, mean: (lower, mean, jnp.zeros_like(distance), jnp.zeros_like(volume)),
         lower,
         mean + shift,
     )
-    return lower, mean, evidence + rest
+    return lower, mean, distance + more_distance, volume + more_volume

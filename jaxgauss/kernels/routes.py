@@ -40,6 +40,10 @@ SUMMED_GRAM_SIZE = 16
 """The largest order at which a Gram matrix is a sum of products and not a matrix product."""
 BLOCK_ROWS = 2048
 """Rows in one running sum. Longer datasets are summed in blocks, which keeps float32 accurate."""
+GROUP_RUN = 256
+"""Rows in one running sum of a group, until the group has the square of that many."""
+ACCELERATOR_SPANS = 128
+"""How many times more rows of a long table an accelerator takes at once than a CPU."""
 SHORT_DATASET = 32
 """Up to this many rows, rotations in the lanes beat a library QR per dataset."""
 INFORMATION_COUNT = 8

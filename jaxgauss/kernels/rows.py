@@ -1,7 +1,8 @@
 """Passing over the rows of datasets in blocks, without a centred copy of the whole."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,61 +19,118 @@ _SAMPLE = 8
 
 
 class Rows(NamedTuple):
-    """Datasets (lanes, n, p), to be read as (x - shift) - offset.
+    """Datasets (lanes, n, p), to be read as scale · ((x - shift) - offset).
 
     The shift is near the mean and the offset is the small remainder. Their sum would be rounded at
-    the size of the mean, which can be far above the spread.
+    the size of the mean, which can be far above the spread. `scale` (lanes, n, 1) is the root of
+    the weights, if there are any.
     """
 
     x: Array
     shift: Array
     offset: Array
+    scale: Array | None
 
     def centred(self) -> Array:
-        return (self.x - self.shift) - self.offset
+        centred = (self.x - self.shift) - self.offset
+        return centred if self.scale is None else weighted(centred, self.scale)
 
 
-def rough_mean(x: Array) -> Array:
-    """The mean (lanes, 1, p) of a few spread-out rows. It is exact for a constant column."""
+def weighted(rows: Array, weights: Array) -> Array:
+    """rows · weights, in which a weight of zero also removes NaN."""
+    return jnp.where(weights == 0, 0, rows) * weights
+
+
+def rough_mean(x: Array, weights: Array | None) -> Array:
+    """A point (lanes, 1, p) among the data, which is exact for a constant column."""
+    if weights is not None:
+        return jnp.take_along_axis(x, weights.argmax(1, keepdims=True), axis=1)
     count = x.shape[1]
     sample = [x[:, i : i + 1] for i in range(0, count, -(-count // _SAMPLE))]
     return sample[0] + sum(row - sample[0] for row in sample) / len(sample)
 
 
-def by_blocks(route: Route, rows: Rows, summarise: Callable[[Array, Array], Summary]) -> Summary:
-    """`summarise` of centred blocks (lanes, blocks, length, p), joined along the block axis.
+class Block(NamedTuple):
+    """Centred rows (lanes, blocks, length, p), filled up with zeros."""
 
-    It also gets their transposes, along which sums are fast. Blocks are filled up with zeros.
-    """
-    x = rows.x
-    lanes, count, size = x.shape
+    rows: Array
+    columns: Array
+    """The transpose, along which sums are fast."""
+    scale: Array | None
+
+    def total(self) -> Array:
+        return (self.columns if self.scale is None else self.columns * self.scale.mT).sum(-1)
+
+
+def by_blocks(route: Route, rows: Rows, summarise: Callable[[Block], Summary]) -> Summary:
+    """`summarise` of each block, joined along the block axis."""
+    lanes, count, _ = rows.x.shape
     blocks = -(-count // routes.BLOCK_ROWS)
     length = -(-count // blocks)
-    steps = min(-(-x.size * x.dtype.itemsize // routes.TILE_BYTES), blocks) if route.tiled else 1
+    steps = min(-(-rows.x.nbytes // routes.TILE_BYTES), blocks) if route.tiled else 1
     group = -(-blocks // steps)
     span = group * length
 
-    def summarise_span(x: Array, fresh: Array | None) -> Summary:
-        block = (x.reshape(lanes, group, length, size) - rows.shift[:, None]) - rows.offset[:, None]
-        if fresh is not None:
-            block = jnp.where(fresh.reshape(1, group, length, 1), block, 0)
+    def summarise_span(cut: Callable[[Array], Array], fresh: Array | None) -> Summary:
+        x, scale = jax.tree.map(cut, (rows.x, rows.scale))
+        block = rows._replace(x=x, scale=scale).centred()
+        block = block if fresh is None else jnp.where(fresh[None, :, None], block, 0)
+        block, scale = jax.tree.map(lambda a: a.reshape(lanes, group, length, -1), (block, scale))
         block = lax.optimization_barrier(block) if route.tiled else block
-        return summarise(block, transposed(route, block))
+        return summarise(Block(block, transposed(route, block), scale))
 
     if span == count:
-        return summarise_span(x, None)
+        return summarise_span(lambda a: a, None)
     if span > count:
-        padded = jnp.pad(x, ((0, 0), (0, span - count), (0, 0)))
-        return summarise_span(padded, jnp.arange(span) < count)
-
-    def step(start: Array) -> Summary:
-        # The last span steps back to end with the data, and drops the rows already counted.
-        back = jnp.maximum(start - (count - span), 0)
-        piece = lax.dynamic_slice_in_dim(x, start - back, span, 1, allow_negative_indices=False)
-        return summarise_span(piece, jnp.arange(span) >= back)
-
-    stacked = lax.map(step, jnp.arange(0, count, span))
+        pad = partial(jnp.pad, pad_width=((0, 0), (0, span - count), (0, 0)))
+        return summarise_span(pad, jnp.arange(span) < count)
+    stacked = lax.map(
+        lambda start: summarise_span(*_window(start, span, count, 1)), jnp.arange(0, count, span)
+    )
     return jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(lanes, -1, *a.shape[3:]), stacked)
+
+
+def _window(start: Array, span: int, count: int, axis: int) -> tuple[Callable[..., Array], Array]:
+    """How to cut `span` rows from `start`, and which are new: the last window steps back."""
+    back = jnp.maximum(start - (count - span), 0)
+    cut = partial(lax.dynamic_slice_in_dim, start_index=start - back, slice_size=span, axis=axis)
+    return partial(cut, allow_negative_indices=False), jnp.arange(span) >= back
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def fold(step: Callable[..., Any], span: int, state: Any, shared: Any, table: Any) -> Any:
+    """`state = step(state, shared, rows, fresh)` for each `span` rows of the arrays in `table`.
+
+    `step` must ignore the rows that are not `fresh`.
+    """
+    count = len(jax.tree.leaves(table)[0])
+    if count <= span:
+        return step(state, shared, table, jnp.ones(count, bool))
+
+    def advance(index: Array, state: Any) -> Any:
+        cut, fresh = _window(index * span, span, count, 0)
+        return step(state, shared, jax.tree.map(cut, table), fresh)
+
+    return lax.fori_loop(0, -(-count // span), advance, state)
+
+
+@fold.defjvp
+def _fold_jvp(step: Callable[..., Any], span: int, primals: Any, tangents: Any) -> Any:
+    # The transpose of each slice above would be an array of the whole table's size. A scan over a
+    # padded copy has none, and recomputing each step keeps its intermediates from piling up.
+    count = len(jax.tree.leaves(primals[2])[0])
+    span = min(span, count)
+
+    def split(a: Array, mode: str = "edge") -> Array:
+        widths = [(0, -count % span)] + [(0, 0)] * (a.ndim - 1)
+        return jnp.pad(a, widths, mode).reshape(-1, span, *a.shape[1:])
+
+    def scanned(state: Any, shared: Any, table: Any) -> Any:
+        pieces = jax.tree.map(split, table), split(jnp.ones(count, bool), "constant")
+        advance = jax.checkpoint(lambda state, piece: (step(state, shared, *piece), None))
+        return lax.scan(advance, state, pieces)[0]
+
+    return jax.jvp(scanned, primals, tangents)
 
 
 def rows_gram(block: Array, columns: Array) -> Array:

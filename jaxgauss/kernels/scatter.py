@@ -1,156 +1,175 @@
-"""The mean of a dataset and a square root of its scatter, Σ (x - mean)(x - mean)ᵀ.
+"""The mean of a dataset and a square root of its scatter, Σ w (x - mean)(x - mean)ᵀ.
 
 Three methods, each for the datasets on which the one before lost digits: the Gram matrix; the Gram
 matrix of the data whitened by a first estimate; and orthogonal transformations.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, lanes, routes, rules
+from jaxgauss.kernels import blocks, gram, lanes, routes, rules
 from jaxgauss.kernels.layout import from_lanes, to_lanes, transposed
 from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Route
-from jaxgauss.kernels.rows import Rows, block_sum, by_blocks, rough_mean, rows_gram
+from jaxgauss.kernels.rows import Block, Rows, block_sum, by_blocks, rough_mean, rows_gram, weighted
+
+Kind = Literal["centred", "uncentred", "definite"]
+"""The last two take the mean for zero, and "definite" also promises full rank."""
 
 
-def _orthogonal(route: Route, definite: bool, estimated: bool, rows: Rows) -> Array:
+class Scatter(NamedTuple):
+    """The mean is shift + offset, to more digits than one number holds."""
+
+    shift: Array
+    offset: Array
+    root: Array
+
+
+def _rank(kind: Kind, rows: Rows) -> Array:
+    """The most that the number of rows allows, for each lane."""
+    live = (
+        jnp.full(len(rows.x), rows.x.shape[1])
+        if rows.scale is None
+        else (rows.scale != 0).sum((1, 2))
+    )
+    return live - 1 if kind == "centred" else live
+
+
+def _orthogonal(route: Route, kind: Kind, rows: Rows) -> Array:
     _, count, size = rows.x.shape
     if count > max(size, routes.SHORT_DATASET):
-        triangles = by_blocks(route, rows, lambda block, _: jnp.linalg.qr(block, mode="r"))
+        triangles = by_blocks(route, rows, lambda block: jnp.linalg.qr(block.rows, mode="r"))
         short = triangles.reshape(len(triangles), -1, size)
         short = jnp.linalg.qr(short, mode="r") if triangles.shape[1] > 1 else short
     else:
         short = rows.centred()
-        if estimated and count > 1:
-            # One reflection leaves n - 1 rows with the same scatter, so the rank comes out exact.
-            short = short[:, 1:] - short[:, :1] / (count**0.5 + 1)
     columns = blocks.transpose(to_lanes(route, short))
-    floor = (0 if definite else 4) * blocks.dependence_floor(columns)
-    return from_lanes(route, blocks.square_root(route, columns, floor))
+    if kind == "definite":
+        return from_lanes(route, blocks.square_root(route, columns, 0 * columns[:, 0]))
+    return from_lanes(route, gram.ranked(route, columns, _rank(kind, rows)))
 
 
-def _rewhitened(route: Route, definite: bool, estimated: bool, rows: Rows, gram: Array) -> Array:
-    gram = to_lanes(route, gram)
-    # Enough on the diagonal to factorise for certain. The second pass takes it out again.
-    ridge = 4 * rules.rounding(gram) * len(gram) ** 0.5
-    first = blocks.cholesky(route, gram * (1 + ridge * blocks.identity(gram)))
+def _rewhitened(route: Route, kind: Kind, rows: Rows, rough: Array) -> Array:
+    first = gram.preconditioner(route, to_lanes(route, rough))
     whitener = from_lanes(route, blocks.inverse(route, first))[:, None]
 
-    def whitened_gram(block: Array, _: Array) -> Array:
-        block = matmul(block, whitener.mT)
-        return rows_gram(block, transposed(route, block))
+    def whitened_gram(block: Block) -> Array:
+        white = matmul(block.rows, whitener.mT)
+        return rows_gram(white, transposed(route, white))
 
     white = to_lanes(route, block_sum(by_blocks(route, rows, whitened_gram)))
     second = blocks.cholesky(route, white)
     lower = blocks.product(route, first, second)
-    sound = blocks.kept_digits(route, second, lanes.diagonal(white))
+    sound = blocks.kept_digits(route, second, lanes.diagonal(white)) & (
+        _rank(kind, rows) >= len(lower)
+    )
     # A pivot near the rounding error may stand for a zero, which only the last method can tell.
     sound &= rules.every_row(blocks.pivots(route, lower) > 16 * blocks.dependence_floor(lower))
-    last = partial(_orthogonal, route, definite, estimated)
-    return repaired(from_lanes(route, lower), ~sound, last, (rows,), axis=0)
+    return repaired(from_lanes(route, lower), ~sound, partial(_orthogonal, route, kind), (rows,), 0)
 
 
-def _start(route: Route, x: Array, mean: Array | None) -> tuple[Array, Rows]:
+def _start(route: Route, kind: Kind, x: Array, weights: Array | None) -> tuple[Array, Rows]:
     """A shift near the mean, and the rows less that shift."""
-    shift = rough_mean(x) if mean is None else mean
-    zero = jnp.zeros_like(shift)
-    if route.tiled and x.size * x.dtype.itemsize <= routes.TILE_BYTES:
+    zero, scale = jnp.zeros_like(x[:, :1]), None if weights is None else lax.sqrt(weights)
+    shift = rough_mean(x, weights) if kind == "centred" else zero
+    if route.tiled and x.nbytes <= routes.TILE_BYTES:
         # The tile is copied out of the batch in any case, so the shift comes free.
-        return shift, Rows(lax.optimization_barrier(x - shift), zero, zero)
-    return shift, Rows(x, shift, zero)
+        return shift, Rows(lax.optimization_barrier(x - shift), zero, zero, scale)
+    return shift, Rows(x, shift, zero, scale)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _full(route: Route, definite: bool, x: Array, mean: Array | None) -> tuple[Array, Array]:
-    (_, count, size), estimated = x.shape, mean is None
-    shift, rows = _start(route, x, mean)
+def _divisor(x: Array, weights: Array | None) -> Array:
+    count = jnp.full_like(x[:, :1, :1], x.shape[1]) if weights is None else weights.sum(1)[:, None]
+    return jnp.where(count == 0, 1, count)
+
+
+def _full(route: Route, kind: Kind, x: Array, weights: Array | None) -> Scatter:
+    (_, count, size), (shift, rows) = x.shape, _start(route, kind, x, weights)
     if count <= size:
-        total = rows.centred().sum(1, keepdims=True)
-        rows = rows._replace(offset=total / count) if estimated else rows
-        finite = jnp.isfinite(total).all(2, keepdims=True)
-        root = _orthogonal(route, definite, estimated, rows)
-        return shift + rows.offset, jnp.where(finite, root, jnp.nan)
-    total, raw = map(block_sum, by_blocks(route, rows, lambda b, t: (t.sum(-1), rows_gram(b, t))))
-    rows = rows._replace(offset=total[:, None] / count) if estimated else rows
-    total, raw_lanes = to_lanes(route, total[:, None]), to_lanes(route, raw)
-    gram = raw_lanes - blocks.transpose(total) * (total / count) if estimated else raw_lanes
-    lower = blocks.cholesky(route, gram)
-    finite = rules.every_row(jnp.isfinite(total[0]))
-    failed = finite & ~blocks.kept_digits(route, lower, lanes.diagonal(raw_lanes))
-    root = from_lanes(route, jnp.where(finite[None, None], lower, jnp.nan))
-    again = partial(_rewhitened, route.compact(size), definite, estimated)
-    root = repaired(root, failed, again, (rows, jnp.moveaxis(gram, -1, 0)), axis=0)
-    return shift + rows.offset, root
+        total, raw = rows.centred() if rows.scale is None else rows.centred() * rows.scale, None
+        total = total.sum(1)
+    else:
+        sums = by_blocks(route, rows, lambda b: (b.total(), rows_gram(b.rows, b.columns)))
+        total, raw = map(block_sum, sums)
+    finite = jnp.isfinite(total).all(1)
+    if kind == "centred":
+        rows = rows._replace(offset=total[:, None] / _divisor(x, weights))
+    if raw is None:
+        root = _orthogonal(route, kind, rows)
+    else:
+        root, rough, sound = gram.factorise(route, raw, total[:, None], rows.offset)
+        again = partial(_rewhitened, route.compact(size), kind)
+        root = repaired(root, finite & ~sound, again, (rows, rough), axis=0)
+    return Scatter(shift, rows.offset, jnp.where(finite[:, None, None], root, jnp.nan))
 
 
-def _centred_pair(primals: Any, tangents: Any, centre: Array) -> tuple[Array, Array, Array]:
-    """The centred data, their tangent, and the mean's tangent."""
-    (x, mean), (d_x, d_mean) = primals, tangents
-    centred = x - centre
-    if mean is None:
-        centred, d_mean = centred - centred.mean(1, keepdims=True), d_x.mean(1, keepdims=True)
-    return centred, d_x if mean is None else d_x - d_mean, d_mean
-
-
-@_full.defjvp
-def _full_jvp(route: Route, definite: bool, primals: Any, tangents: Any) -> Any:
-    # With centred rows D, the scatter's tangent is the symmetric part of 2 dDᵀ D.
-    centre, root = _full(route, definite, *primals)
-    centred, d_centred, d_centre = _centred_pair(primals, tangents, centre)
-    d_scatter = to_lanes(route, 2 * matmul(d_centred.mT, centred))
-    d_root = blocks.covariance_tangent(route, to_lanes(route, root), d_scatter)
-    return (centre, root), (d_centre, from_lanes(route, d_root))
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _diagonal(route: Route, x: Array, mean: Array | None) -> tuple[Array, Array]:
-    shift, rows = _start(route, x, mean)
-    total, peak = by_blocks(route, rows, lambda _, t: (t.sum(-1), abs(t).max(-1)))
+def _diagonal(route: Route, x: Array, weights: Array | None) -> Scatter:
+    shift, rows = _start(route, "centred", x, weights)
+    total, peak = by_blocks(route, rows, lambda b: (b.total(), abs(b.columns).max(-1)))
     total, peak = block_sum(total)[:, None], peak.max(1, keepdims=True)
-    rows = rows._replace(offset=total / x.shape[1]) if mean is None else rows
+    rows = rows._replace(offset=total / _divisor(x, weights))
     # Scaling first keeps the squares inside the floating-point range.
     scale = jnp.where(peak == 0, 0, 1 / peak)[..., None]
-    squares = block_sum(by_blocks(route, rows, lambda _, t: ((t * scale) ** 2).sum(-1)))
-    return shift + rows.offset, peak * jnp.sqrt(squares[:, None])
+    squares = block_sum(by_blocks(route, rows, lambda b: ((b.columns * scale) ** 2).sum(-1)))
+    return Scatter(shift, rows.offset, peak * jnp.sqrt(squares[:, None]))
 
 
-@_diagonal.defjvp
-def _diagonal_jvp(route: Route, primals: Any, tangents: Any) -> Any:
-    centre, root = _diagonal(route, *primals)
-    centred, d_centred, d_centre = _centred_pair(primals, tangents, centre)
-    unit = centred / jnp.where(root == 0, 1, root)
-    return (centre, root), (d_centre, (unit * d_centred).sum(1, keepdims=True))
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _scatter(route: Route, kind: Kind, full: bool, x: Array, weights: Array | None) -> Scatter:
+    return _full(route, kind, x, weights) if full else _diagonal(route, x, weights)
+
+
+@_scatter.defjvp
+def _scatter_jvp(route: Route, kind: Kind, full: bool, primals: Any, tangents: Any) -> Any:
+    # With centred rows d: d mean = Σ (w dx + dw d) / Σ w, and the scatter's tangent is the
+    # symmetric part of Σ (2 w dx + dw d) dᵀ. The mean's own change drops out, because Σ w d = 0.
+    (x, weights), (moved, d_weights) = primals, tangents
+    value = _scatter(route, kind, full, x, weights)
+    centred = (x - value.shift) - value.offset
+    pull, doubled = moved, 2 * moved
+    if weights is not None:
+        centred = jnp.where(weights == 0, 0, centred)
+        pull = weighted(moved, weights) + d_weights * centred
+        doubled = pull + weighted(moved, weights)
+    zero = jnp.zeros_like(value.shift)
+    d_mean = pull.sum(1, keepdims=True) / _divisor(x, weights) if kind == "centred" else zero
+    if full:
+        d_scatter = to_lanes(route, matmul(doubled.mT, centred))
+        d_root = from_lanes(
+            route, blocks.covariance_tangent(route, to_lanes(route, value.root), d_scatter)
+        )
+    else:
+        unit = centred / jnp.where(value.root == 0, 1, 2 * value.root)
+        d_root = (unit * doubled).sum(1, keepdims=True)
+    return value, Scatter(zero, d_mean, d_root)
 
 
 def _kernel(
-    route: Route, x: Array, mean: Array | None = None, *, full: bool, definite: bool
-) -> tuple[Array, Array]:
-    return _full(route, definite, x, mean) if full else _diagonal(route, x, mean)
+    route: Route, x: Array, weights: Array | None = None, *, kind: Kind, full: bool
+) -> Scatter:
+    return _scatter(route, kind, full, x, None if weights is None else weights.mT)
 
 
-def scatter(
-    x: Array, mean: Array | None, *, full: bool, definite: bool = False
-) -> tuple[Array, Array]:
-    """The mean (..., p) of x (..., n, p), unless it is given, and a root of the scatter about it.
+def scatter(x: Array, weights: Array | None, *, full: bool, kind: Kind = "centred") -> Scatter:
+    """For x (..., n, p) and weights (..., n), with n at least 1.
 
     The root is a canonical factor (..., p, p) if `full`, or else that of each column (..., p).
-    `definite` promises full rank, so that no pivot is taken for zero.
     """
     size = x.shape[-1]
-    operands = [x] if mean is None else [x, mean[..., None, :]]
-    results = [(1, size), (size if full else 1, size)]
-    order = size if full else 1
-    centre, root = run(_kernel, operands, [], results, size=order, full=full, definite=definite)
-    return centre[..., 0, :], root if full else root[..., 0, :]
+    operands = [x] if weights is None else [x, weights[..., None, :]]
+    results = [(1, size), (1, size), (size if full else 1, size)]
+    shift, offset, root = run(
+        _kernel, operands, [], results, size=size if full else 1, kind=kind, full=full
+    )
+    return Scatter(shift[..., 0, :], offset[..., 0, :], root if full else root[..., 0, :])
 
 
 def row_factor(rows: Array, *, definite: bool = False) -> Array:
-    """The canonical factor of rowsᵀ rows."""
-    return scatter(rows, jnp.zeros(rows.shape[-1], rows.dtype), full=True, definite=definite)[1]
+    """The canonical factor of rowsᵀ rows. If `definite`, no pivot is taken for zero."""
+    return scatter(rows, None, full=True, kind="definite" if definite else "uncentred").root

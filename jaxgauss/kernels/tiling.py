@@ -14,8 +14,6 @@ from jaxgauss.kernels import routes
 from jaxgauss.kernels.layout import row_major
 from jaxgauss.kernels.routes import Arithmetic
 
-_MERGED = (True, False, True)
-
 
 @dataclass(frozen=True)
 class Result:
@@ -56,7 +54,9 @@ class Call:
         return tuple(n if keep else 1 for n, keep in zip(batch, kept, strict=True))
 
     def result_shapes(self, operands: Sequence[Any]) -> list[tuple[int, ...]]:
-        batch = self.batch_shape(operands)
+        return self.shapes_for(self.batch_shape(operands))
+
+    def shapes_for(self, batch: tuple[int, ...]) -> list[tuple[int, ...]]:
         return [
             self.extent(batch, problems=True, points=result.per_point) + result.shape
             for result in self.results
@@ -65,41 +65,48 @@ class Call:
 
 def feed(call: Call, platform: str, devices: int, *operands: Array) -> list[Array]:
     """Run the kernel of `call` over the whole batch."""
-    batch, dtype = call.batch_shape(operands), operands[0].dtype
-    shapes = call.result_shapes(operands)
+    batch = call.batch_shape(operands)
     axes = [axis for axis, point in enumerate(call.point_axes) if not point and batch[axis] != 1]
     if any(batch[axis] == 0 for axis in axes):
-        return [jnp.zeros(shape, dtype) for shape in shapes]
-    if len(axes) != 1 and (axes or call.point_axes != _MERGED):
-        return _merged(
-            call,
-            axes,
-            partial(feed, replace(call, point_axes=_MERGED), platform, devices),
-            operands,
-        )
-    axis = axes[0] if axes else 1
-    problems, points = batch[axis], call.extent(batch, problems=False, points=True)
-    numbers = max(math.prod(s) // s[axis] for s in [*shapes, *(a.shape for a in operands)])
-    route, lanes = routes.choose(platform, devices, call.size, problems, numbers, dtype.itemsize)
-    if call.streams and math.prod(points) >= max(
-        routes.MANY_POINTS, routes.LONG_DATASET * call.size
-    ):
-        lanes = problems
+        return [jnp.zeros(shape, operands[0].dtype) for shape in call.result_shapes(operands)]
+    if len(axes) == 1:
+        return _tiled(call, platform, devices, batch, axes[0], [(a, None) for a in operands])
+    merged = partial(_tiled, replace(call, point_axes=(True, False, True)), platform, devices)
+    return _merged(call, axes, merged, operands)
 
-    def cut(a: Array, start: Array | int) -> Array:
-        if a.shape[axis] > lanes:
-            a = lax.dynamic_slice_in_dim(a, start, lanes, axis, allow_negative_indices=False)
+
+def _tiled(
+    call: Call,
+    platform: str,
+    devices: int,
+    batch: tuple[int, ...],
+    axis: int,
+    operands: Sequence[tuple[Array, Array | None]],
+) -> list[Array]:
+    """The problems lie along `axis`. Some operands come with the index that each problem reads."""
+    dtype, shapes = operands[0][0].dtype, call.shapes_for(batch)
+    problems, points = batch[axis], call.extent(batch, problems=False, points=True)
+    numbers = max(math.prod(s) // s[axis] for s in [*shapes, *(a.shape for a, _ in operands)])
+    route, lanes = routes.choose(platform, devices, call.size, problems, numbers, dtype.itemsize)
+    many = max(routes.MANY_POINTS, routes.LONG_DATASET * call.size)
+    lanes = problems if call.streams and math.prod(points) >= many else lanes
+    window = partial(lax.dynamic_slice_in_dim, slice_size=lanes, allow_negative_indices=False)
+
+    def cut(a: Array, index: Array | None, start: Array | int) -> Array:
+        if index is not None:
+            a = jnp.take(a, window(index, start), axis, mode="clip")
+        elif a.shape[axis] > lanes:
+            a = window(a, start, axis=axis)
         own = points if call.varies_by_point(a.shape) else (1,) * len(batch)
         a = jnp.broadcast_to(a, _with(own, axis, lanes) + a.shape[len(batch) :])
         rows = math.prod(a.shape[:-1]) // lanes
         tile = jnp.moveaxis(a, axis, 0).reshape(lanes, rows, a.shape[-1])
         # Or XLA would copy the whole batch into the library's layout ahead of the loop.
-        return (
-            row_major(tile) if route.arithmetic is Arithmetic.LIBRARY and lanes < problems else tile
-        )
+        pinned = route.arithmetic is Arithmetic.LIBRARY and lanes < problems
+        return row_major(tile) if pinned else tile
 
     def compute(start: Array | int) -> list[Array]:
-        tiles = call.kernel(route, *(cut(a, start) for a in operands))
+        tiles = call.kernel(route, *(cut(a, index, start) for a, index in operands))
         return [
             jnp.moveaxis(
                 jnp.broadcast_to(tile, result.tile_shape(lanes, math.prod(points))).reshape(
@@ -139,14 +146,22 @@ def _merged(
     after = [axis for axis in range(depth) if axis not in before + axes]
     order = before + axes + after
 
-    def view(a: Array) -> Array:
-        varies = any(a.shape[axis] != 1 for axis in axes)
-        own = call.extent(batch, problems=varies, points=call.varies_by_point(a.shape))
-        lengths = (math.prod(own[axis] for axis in group) for group in (before, axes, after))
-        whole = jnp.broadcast_to(a, own + a.shape[depth:])
-        return jnp.moveaxis(whole, order, range(depth)).reshape(*lengths, *a.shape[depth:])
+    def lengths(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(math.prod(shape[axis] for axis in group) for group in (before, axes, after))
 
+    def view(a: Array) -> tuple[Array, Array | None]:
+        points = call.extent(batch, problems=False, points=call.varies_by_point(a.shape))
+        own = tuple(a.shape[axis] if axis in axes else points[axis] for axis in range(depth))
+        a = jnp.moveaxis(jnp.broadcast_to(a, own + a.shape[depth:]), order, range(depth))
+        a = a.reshape(lengths(own) + a.shape[depth:])
+        if a.shape[1] in (1, lengths(batch)[1]):
+            return a, None
+        # It is shared along only some of the axes, and repeating it would take the memory of all.
+        index = jnp.arange(a.shape[1]).reshape([own[axis] for axis in axes])
+        return a, jnp.broadcast_to(index, [batch[axis] for axis in axes]).ravel()
+
+    results = method(lengths(batch), 1, [view(a) for a in operands])
     return [
         jnp.moveaxis(a.reshape(*(shape[axis] for axis in order), *a.shape[3:]), range(depth), order)
-        for a, shape in zip(method(*map(view, operands)), call.result_shapes(operands), strict=True)
+        for a, shape in zip(results, call.shapes_for(batch), strict=True)
     ]

@@ -9,7 +9,6 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxgauss.kernels import blocks, rules
-from jaxgauss.kernels.density import normal_log_density
 from jaxgauss.kernels.layout import from_lanes, points_from_lanes, points_to_lanes, to_lanes
 from jaxgauss.kernels.observe import Joint, observe
 from jaxgauss.kernels.primitive import run
@@ -23,7 +22,7 @@ def _take(a: Array, indices: Sequence[int], axis: int = 0) -> Array:
     return jnp.take(a, np.array(indices), axis, mode="clip")
 
 
-def _floor(route: Route, rows: Array, lower: Array) -> Array:
+def subset_floor(route: Route, rows: Array, lower: Array) -> Array:
     """Rows of a definite factor are independent, however little is left of them."""
     singular = rules.row_sum((blocks.pivots(route, lower) == 0).astype(lower.dtype)) > 0
     return jnp.where(singular[None], blocks.dependence_floor(rows), 0)
@@ -32,7 +31,9 @@ def _floor(route: Route, rows: Array, lower: Array) -> Array:
 def _joint_floor(route: Route, joint: Joint) -> Array:
     assert joint.seen_by_hidden is not None
     rows = jnp.concatenate([joint.seen, joint.seen_by_hidden], axis=1)
-    return jnp.maximum(_floor(route, rows, joint.seen), _floor(route, rows, joint.hidden))
+    return jnp.maximum(
+        subset_floor(route, rows, joint.seen), subset_floor(route, rows, joint.hidden)
+    )
 
 
 def _condition_kernel(
@@ -68,7 +69,7 @@ def condition(lower: Array, mean: Array, values: Array, given: tuple[int, ...]) 
 def _marginal_kernel(route: Route, lower: Array, *, kept: tuple[int, ...]) -> list[Array]:
     lower = to_lanes(route, lower)
     rows = _take(lower, kept)[:, : max(kept) + 1]
-    floor = _floor(route, rows, lower)
+    floor = subset_floor(route, rows, lower)
     return [from_lanes(route, blocks.square_root(route, rows, floor))]
 
 
@@ -111,21 +112,21 @@ def _posterior_kernel(
     floor = Partial(partial(_image_floor, route), matrix, lower, noise)
     residual = points_to_lanes(route, z - offset) - blocks.product(route, matrix, mean)
     update = observe(route, Joint(noise, image, None, lower), floor, residual)
-    evidence = normal_log_density(update.distance, update.log_determinant[None], len(noise))
     return [
         from_lanes(route, update.lower),
         points_from_lanes(route, mean + update.shift),
-        evidence.T[..., None],
+        update.distance.T[..., None],
+        update.log_determinant[:, None, None],
     ]
 
 
 def posterior(
     matrix: Array, lower: Array, noise: Array, mean: Array, z: Array, offset: Array
-) -> tuple[Array, Array, Array]:
-    """The factor and mean of y given z = A y + offset + e, and the log-density of z."""
+) -> tuple[Array, Array, Array, Array]:
+    """The factor and mean of y given z = A y + offset + e, and z's distance and log-determinant."""
     count, size = matrix.shape[-2:]
-    results = [(size, size), (size,), (1,)]
-    root, mean, evidence = run(
+    results = [(size, size), (size,), (1,), (1, 1)]
+    root, mean, distance, volume = run(
         _posterior_kernel, [matrix, lower, noise], [mean, z, offset], results, size=count + size
     )
-    return root, mean, evidence[..., 0]
+    return root, mean, distance[..., 0], volume[..., 0, 0]

@@ -1,0 +1,111 @@
+"""A few shared factors on top of independent noise, in O(p r²)."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgauss.covariances.base import Covariance, embed_diagonal
+from jaxgauss.covariances.diagonal import Diagonal
+from jaxgauss.kernels import density, factor, regression, rules, update
+from jaxgauss.kernels.density import times
+from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.scatter import row_factor
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class LowRank(Covariance):
+    """Σ = diag(scale²) + loadings loadingsᵀ: y = loadings u + scale · e, with u of length r.
+
+    To see some coordinates is to regress them on u, so that is how it conditions.
+    """
+
+    name = "low_rank"
+    scale: Array
+    loadings: Array
+
+    def _identity(self) -> Array:
+        return embed_diagonal(jnp.ones_like(self.loadings[..., 0, :]))
+
+    def _core(self) -> tuple[Array, Array]:
+        """V = loadings / scale, and the factor C of I + VᵀV."""
+        scaled = self.loadings / jnp.where(self.scale == 0, 1, self.scale)[..., None]
+        eye = jnp.broadcast_to(self._identity(), (*scaled.shape[:-2], *(scaled.shape[-1],) * 2))
+        return scaled, row_factor(jnp.concatenate([scaled, eye], axis=-2), definite=True)
+
+    def _regress(self, residual: Array) -> tuple[Array, Array, Array, Array]:
+        """The factor and mean of u given y, and the distance and log-determinant of y."""
+        zero = jnp.zeros_like(self.loadings[..., 0, :])
+        return regression.posterior(self.loadings, self._identity(), self.scale, zero, residual)
+
+    def _terms(self, x: Array, mean: Array) -> tuple[Array, Array]:
+        def by_whitening() -> tuple[Array, Array]:
+            pivots = jnp.concatenate([self.scale, self._core()[1].diagonal(0, -2, -1)], axis=-1)
+            return (self.whiten(x, mean) ** 2).sum(-1), 2 * rules.logarithm(pivots).sum(-1)
+
+        # A coordinate without noise of its own cannot be divided by it.
+        return lax.cond((self.scale == 0).any(), lambda: self._regress(x - mean)[2:], by_whitening)
+
+    def whiten(self, x: Array, mean: Array) -> Array:
+        # W = I - V (C + I)⁻ᵀ C⁻¹ Vᵀ has WᵀW = (I + V Vᵀ)⁻¹, as multiplying out shows.
+        scaled, core = self._core()
+        left, right = (
+            matmul(scaled, factor.inverse(a).mT) for a in (core + self._identity(), core)
+        )
+        white = Diagonal(self.scale).whiten(x, mean)
+        return density.affine(-left, times(right.mT, white), white)
+
+    def sources(self, size: int) -> int:
+        return size + self.loadings.shape[-1]
+
+    def unwhiten(self, white: Array, mean: Array) -> Array:
+        own, common = jnp.split(white, [mean.shape[-1]], axis=-1)
+        return density.affine(self.loadings, common, mean + self.scale * own)
+
+    def log_determinant(self) -> Array:
+        return self._terms(0 * self.scale, 0 * self.scale)[1]
+
+    def distance(self, x: Array, mean: Array) -> Array:
+        distance, volume = self._terms(x, mean)
+        distance = density.overflowed(distance, abs(x - mean).sum(-1))
+        return jnp.where(jnp.isfinite(volume), distance, jnp.nan)
+
+    def log_prob(self, x: Array, mean: Array) -> Array:
+        distance, volume = self._terms(x, mean)
+        distance = density.overflowed(distance, abs(x - mean).sum(-1))
+        return density.normal_log_density(distance, volume, mean.shape[-1])
+
+    def variance(self) -> Array:
+        return self.scale**2 + (self.loadings**2).sum(-1)
+
+    def factor(self) -> Array:
+        return update.predict(self.loadings, self._identity(), embed_diagonal(self.scale))
+
+    def take(self, kept: tuple[int, ...]) -> "LowRank":
+        return LowRank(self.scale[..., np.array(kept)], self.loadings[..., np.array(kept), :])
+
+    def image(self, matrix: Array) -> Array:
+        own = Diagonal(self.scale).image(matrix)
+        return update.predict(matmul(matrix, self.loadings), self._identity(), own)
+
+    def _given(self, seen: "LowRank", residual: Array) -> tuple[Array, "LowRank"]:
+        root, common, *_ = seen._regress(residual)
+        return times(self.loadings, common), LowRank(self.scale, matmul(self.loadings, root))
+
+    def condition(
+        self, mean: Array, values: Array, given: tuple[int, ...]
+    ) -> tuple[Array, "LowRank"]:
+        rest = np.delete(np.arange(mean.shape[-1]), given)
+        residual = values - mean[..., np.array(given)]
+        shift, covariance = self.take(tuple(rest.tolist()))._given(self.take(given), residual)
+        return mean[..., rest] + shift, covariance
+
+    def masked(self, seen: Array) -> "LowRank":
+        return LowRank(jnp.where(seen == 0, 1, self.scale), self.loadings * seen[..., None])
+
+    def impute(self, residual: Array, seen: Array) -> tuple[Array, "LowRank"]:
+        hidden = LowRank(self.scale * (1 - seen), self.loadings * (1 - seen[..., None]))
+        return hidden._given(self.masked(seen), residual)

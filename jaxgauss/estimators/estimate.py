@@ -1,0 +1,103 @@
+"""From centred moments to a `Fit`."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic
+from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.estimators import shrinkage
+from jaxgauss.estimators.factor_analysis import factor_analysis
+from jaxgauss.estimators.options import Options
+from jaxgauss.estimators.result import Fit
+from jaxgauss.estimators.summary import Summary, safe_root
+from jaxgauss.kernels import density, rules
+from jaxgauss.status import Status
+
+
+def pooled(spread: Array, shares: Array | None = None) -> Isotropic:
+    """The root of the mean square, or of the mean weighted by `shares`, with no overflow."""
+    peak = lax.stop_gradient(spread).max(-1)
+    squares = (spread / jnp.where(peak == 0, 1, peak)[..., None]) ** 2
+    mean = squares.mean(-1) if shares is None else (squares * shares).sum(-1)
+    return Isotropic(peak * safe_root(mean), spread.shape[-1])
+
+
+def judged(model: Gaussian, count: Array, empty: Array, options: Options, distance: Array) -> Fit:
+    """The fit of `model` to rows whose squared distances add up to `distance`."""
+    volume, spread = model.structure.log_determinant(), jnp.sqrt(model.structure.variance())
+    causes = {
+        Status.EMPTY: empty,
+        Status.NON_FINITE: jnp.isnan(volume) | (volume == jnp.inf),
+        Status.SINGULAR: volume == -jnp.inf,
+        Status.LOW_PRECISION: too_fine(model.mean, spread).any(-1),
+    }
+    return Fit(
+        model=model,
+        status=first_cause(causes),
+        count=count,
+        log_likelihood=density.normal_log_density(distance, count * volume, count * model.dim),
+        iterations=jnp.zeros(volume.shape, jnp.int32),
+        shrinkage=jnp.zeros_like(volume),
+        parameters=options.parameters(model.dim),
+    )
+
+
+def too_fine(mean: Array, spread: Array) -> Array:
+    return (spread > 0) & (spread <= rules.rounding(mean) * abs(mean))
+
+
+def first_cause(causes: dict[Status, Array]) -> Array:
+    masks = jnp.broadcast_arrays(*causes.values())
+    return jnp.select(masks, [int(status) for status in causes]).astype(jnp.int32)
+
+
+def _distance(structure: Covariance, root: Array) -> Array:
+    """The sum of the rows' squared distances, from a root (..., p, m) of their scatter."""
+    columns = jnp.moveaxis(root, -1, 0)
+    model = Gaussian(jnp.zeros_like(columns[0]), structure)
+    return model.mahalanobis_squared(columns).sum(0)
+
+
+def estimate(
+    summary: Summary, options: Options, *, fourth: Array | None = None, root: Array | None = None
+) -> Fit:
+    """`fourth` is for Ledoit-Wolf. `root` (..., p, m) stands in for a factor that is too large."""
+    count, size = summary.count, summary.mean.shape[-1]
+    empty = count <= options.ddof
+    divisor = jnp.sqrt(jnp.where(empty, jnp.nan, count - options.ddof))[..., None]
+    mean = summary.mean + summary.mean_error
+    mean = mean if options.mean is not None else jnp.where(count[..., None] == 0, jnp.nan, mean)
+    root = summary.root if root is None else root
+    # An empty dataset's NaN must not flow back into the gradient of its neighbours' weights.
+    scaled = root / jnp.expand_dims(jnp.nan_to_num(divisor, nan=1), range(divisor.ndim, root.ndim))
+    scaled = jnp.where(jnp.expand_dims(empty, range(empty.ndim, root.ndim)), jnp.nan, scaled)
+
+    if options.covariance == "low_rank":
+        structure, outcome = factor_analysis(scaled, options.rank, options.max_iter, options.tol)
+        fit = judged(Gaussian(mean, structure), count, empty, options, _distance(structure, root))
+        late = (fit.status == int(Status.OK)) & ~outcome.converged.reshape(count.shape)
+        status = jnp.where(late, int(Status.NOT_CONVERGED), fit.status)
+        return replace(fit, status=status, iterations=outcome.iterations.reshape(count.shape))
+    if options.covariance == "full":
+        structure = Full(scaled)
+    else:
+        spread = safe_root((scaled**2).sum(-1)) if summary.full else scaled
+        structure = Diagonal(spread) if options.covariance == "diagonal" else pooled(spread)
+    if options.rule is None and options.shrinkage is None:
+        # At the estimate, the rows' squared distances add up to p (n - ddof).
+        return judged(
+            Gaussian(mean, structure), count, empty, options, size * (count - options.ddof)
+        )
+
+    if options.shrinkage is None:
+        share = shrinkage.intensity(str(options.rule), root, count, fourth)
+    else:
+        share = jnp.broadcast_to(options.shrinkage, count.shape)
+        share = jnp.where((share >= 0) & (share <= 1), share, jnp.nan)
+    structure = shrinkage.shrunk(structure, share)
+    distance = _distance(structure, root if summary.full else root[..., None])
+    return replace(
+        judged(Gaussian(mean, structure), count, empty, options, distance), shrinkage=share
+    )

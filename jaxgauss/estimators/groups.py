@@ -1,0 +1,114 @@
+"""One Gaussian for each group of rows in a long table."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgauss import checks
+from jaxgauss.covariances import check_dense
+from jaxgauss.estimators import inputs, shrinkage, summary
+from jaxgauss.estimators.estimate import estimate
+from jaxgauss.estimators.inputs import Data
+from jaxgauss.estimators.missing import fit_incomplete
+from jaxgauss.estimators.options import Options, checked
+from jaxgauss.estimators.result import Fit, reported
+from jaxgauss.kernels import groups
+
+_FACTORIZE = "pandas.factorize(keys) turns any keys into labels 0, 1, 2, ..."
+_SPARSE = 2**20
+
+
+def fit_groups(
+    x: Any, labels: Any, num_groups: int | None = None, *, weights: Any = None, **options: Any
+) -> Fit:
+    """Fit a Gaussian to the rows of `x` (n, p) that have each label. O(n p²).
+
+    `labels` (n,) are integers in any order, and a negative one leaves its row out. `num_groups`
+    defaults to the largest label plus one, and must be given under a transformation. `weights` (n,)
+    and the other options are those of `fit`. Memory is O(n p + groups · p²).
+    """
+    x, weights, dtype = inputs.table(x, weights, options.get("mean"))
+    if x.ndim != 2 or (weights is not None and weights.ndim != 1):
+        raise ValueError(
+            f"x must be one table (n, p) with weights (n,), but has shape {x.shape};"
+            " use jax.vmap for a batch of tables"
+        )
+    labels, count = _labels(labels, len(x), num_groups)
+    settings = checked((count, x.shape[1]), dtype, **options)
+    if settings.mean is not None and settings.mean[0].ndim > 2:
+        raise ValueError(f"mean must have shape (p,) or (groups, p), not {settings.mean[0].shape}")
+    if settings.correlated:
+        check_dense(x.shape[1])
+    return reported(
+        _fit_groups(_rounded(x, labels, count, weights, dtype), labels, count, settings)
+    )
+
+
+def _labels(labels: Any, rows: int, count: int | None) -> tuple[Any, int]:
+    labels = labels if isinstance(labels, Array) else np.asarray(labels)
+    if labels.size and labels.dtype.kind not in "iub":
+        raise TypeError(f"labels must be integers, but their type is {labels.dtype}; {_FACTORIZE}")
+    if labels.shape != (rows,):
+        raise ValueError(f"labels must have shape ({rows},), one for each row, not {labels.shape}")
+    count = None if count is None else checks.whole_number("num_groups", count, 0)
+    if checks.is_traced(labels):
+        if count is None:
+            raise TypeError("num_groups sets the result's shape, so give it when labels are traced")
+        return labels.astype(np.int32), count
+    top = int(np.asarray(labels).max()) if rows else -1
+    if count is None and top >= max(_SPARSE, 10 * rows):
+        raise ValueError(
+            f"the largest label, {top:,}, asks for that many groups from {rows:,} rows; {_FACTORIZE}"
+        )
+    count = max(top + 1, 0) if count is None else count
+    if top >= count or count >= 2**31:
+        raise ValueError(
+            f"labels must be below num_groups, {count:,}, and that below 2**31, but the largest is"
+            f" {top:,}; {_FACTORIZE}"
+        )
+    if labels.dtype == np.int64:
+        labels = labels.clip(-1)
+    return labels.astype(np.int32), count
+
+
+def _rounded(x: Any, labels: Any, count: int, weights: Any, dtype: np.dtype) -> Data:
+    """As `inputs.rounded`, with an origin for each group."""
+    if not inputs.is_wider(x, dtype) or checks.is_traced(labels, weights) or not count:
+        return inputs.rounded(x, weights, dtype)
+    labels = np.asarray(labels)
+    live = labels >= 0 if weights is None else (labels >= 0) & (np.asarray(weights) > 0)
+    origin = np.zeros((count, x.shape[1]), dtype)
+    for j, column in enumerate(x.T):
+        usable = live & (abs(column) < np.finfo(dtype).max)
+        origin[labels[usable], j] = column[usable]
+    return Data(inputs.less(x, origin[labels], dtype), weights, origin)  # pyright: ignore[reportArgumentType]
+
+
+def _fourth_terms(shared: tuple[Array, Array, Array], x: Array) -> Array:
+    mean, error, level = shared
+    return ((((x - mean) - error) ** 2).sum(-1) / level)[:, None] ** 2
+
+
+@partial(jax.jit, static_argnums=2)
+def _fit_groups(data: Data, labels: Array, count: int, options: Options) -> Fit:
+    x, weights = data.x, inputs.row_weights(data, options.missing)
+    if not len(x) or not count:
+        shape = (count, 0, x.shape[1])
+        empty = summary.of_rows(jnp.zeros(shape, x.dtype), None, None, full=options.correlated)
+        return estimate(empty, options, fourth=empty.count)
+    members = groups.Groups.of(labels, weights, count)
+    origin = None if data.origin is None else jnp.broadcast_to(data.origin, (count, x.shape[1]))
+    if options.missing == "em":
+        return fit_incomplete(members, x, origin, options)
+    moments = summary.of_scatter(*groups.scatter(members, x, full=options.correlated), origin)
+    if options.mean is not None:
+        moments = summary.about(moments, *options.mean)
+    if options.rule != "ledoit_wolf":
+        return estimate(moments, options)
+    mean = moments.mean if origin is None else moments.mean - origin
+    shared = mean, moments.mean_error, shrinkage.mean_variance(moments.root, moments.count)
+    return estimate(moments, options, fourth=members.sum(_fourth_terms, shared, x)[:, 0])

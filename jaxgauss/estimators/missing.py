@@ -1,0 +1,118 @@
+"""The maximum-likelihood estimate when entries are missing, for the groups of a long table."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgauss.covariances import Diagonal, Full
+from jaxgauss.covariances.base import embed_diagonal
+from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.estimators.estimate import judged, pooled
+from jaxgauss.estimators.iteration import fixed_point, largest
+from jaxgauss.estimators.options import Options
+from jaxgauss.estimators.result import Fit
+from jaxgauss.estimators.summary import safe_root
+from jaxgauss.kernels import density, factor, masked, rules
+from jaxgauss.kernels.groups import Groups
+from jaxgauss.kernels.library import matmul
+from jaxgauss.status import Status
+
+
+def _column_terms(centre: tuple[Array, Array], x: Array) -> Array:
+    seen = ~jnp.isnan(x)
+    d = jnp.where(seen, (x - centre[0]) - centre[1], 0)
+    return jnp.concatenate([seen.astype(x.dtype), d, d * d], axis=1)
+
+
+def _columns(groups: Groups, x: Array, known: Any) -> tuple[Array, tuple[Array, Array], Array]:
+    """Each column's observed weight, its mean in two parts, and its scatter."""
+    if known is None:
+        peaks = jnp.full((len(groups.sizes), x.shape[1]), -jnp.inf, x.dtype)
+        entries = jnp.where(jnp.isnan(x), -jnp.inf, lax.stop_gradient(x))
+        peaks = peaks.at[groups.labels].max(entries, mode="drop")
+        shift = jnp.where(peaks == -jnp.inf, 0, peaks)
+        seen, total, _ = jnp.split(groups.sum(_column_terms, (shift, 0 * shift), x), 3, axis=1)
+        known = shift, total / jnp.where(seen == 0, 1, seen)
+    seen, _, squares = jnp.split(groups.sum(_column_terms, known, x), 3, axis=1)
+    return seen, known, squares
+
+
+def _row_terms(shared: Any, x: Array) -> Array:
+    (shift, offset), spread, mean, whitener = shared
+    # A column without spread says nothing about the others, so it counts as missing throughout.
+    seen = ~jnp.isnan(x) & (spread > 0)
+    standard = jnp.where(seen, (x - shift) - offset, 0) / jnp.where(spread > 0, spread, 1)
+    return masked.expectations(whitener, jnp.where(seen, standard - mean, 0), seen.astype(x.dtype))
+
+
+def _expect(parameters: Any, data: Any) -> tuple[Array, Array, Array]:
+    (mean, lower), (groups, x, centre, spread, count) = parameters, data
+    size = x.shape[1]
+    sums = groups.sum(_row_terms, (centre, spread, mean, factor.inverse(lower)), x) / count[:, None]
+    return sums[:, : size * size].reshape(-1, size, size), sums[:, size * size : -1], sums[:, -1]
+
+
+def _step(known: bool, parameters: Any, data: Any, active: Array) -> tuple[Any, Array]:
+    """One step of EM on standardised columns. The moments are whitened, so they are near (0, I)."""
+    mean, lower = parameters
+    second, first, _ = _expect(parameters, data)
+    first = 0 * first if known else first
+    change = factor.of_covariance(second - first[:, :, None] * first[:, None])
+    gauge = largest((first, change - embed_diagonal(jnp.ones_like(first))))
+    moved = mean + density.times(lower, first), matmul(lower, change)
+    # The likelihood has no maximum if the covariance keeps shrinking towards a singular one.
+    definite = (moved[1].diagonal(0, 1, 2) > 4 * rules.rounding(mean)).all(1)
+    return moved, jnp.where(definite, gauge, jnp.nan)
+
+
+def fit_incomplete(groups: Groups, x: Array, origin: Array | None, options: Options) -> Fit:
+    size, known = x.shape[1], options.mean
+    origin = jnp.zeros((len(groups.sizes), size), x.dtype) if origin is None else origin
+    if known is not None:
+        known = (
+            jnp.broadcast_to(known[0], origin.shape) - origin,
+            jnp.broadcast_to(known[1], origin.shape),
+        )
+    seen, centre, squares = _columns(groups, x, known)
+    count = groups.sum(lambda _, x: jnp.ones_like(x[:, :1]), (), x)[:, 0]
+    never, nothing = seen == 0, count <= options.ddof
+    spread = safe_root(squares / jnp.where(never, 1, seen))
+    mean, iterations, status = origin + (centre[0] + centre[1]), 0, int(Status.OK)
+    # ddof rescales the finished estimate, as it does for complete data.
+    share = jnp.where(nothing, 1, (count - options.ddof) / jnp.where(nothing, 1, count))
+    invented = jnp.where(never | nothing[:, None], jnp.nan, 1 / jnp.sqrt(share)[:, None])
+    total = seen.sum(1)
+    volume = -total * jnp.log(share)
+
+    if options.covariance == "isotropic":
+        scale = pooled(spread, seen / jnp.where(total == 0, 1, total)[:, None]).scale
+        spread = jnp.broadcast_to(scale[:, None], spread.shape)
+        structure = pooled(spread * jnp.where(nothing, jnp.nan, 1 / jnp.sqrt(share))[:, None])
+    else:
+        structure = Diagonal(spread * invented)
+    volume = volume + 2 * (seen * rules.logarithm(jnp.where(never, 1, spread))).sum(1)
+    if options.covariance == "full":
+        data = groups, x, centre, spread, jnp.where(count == 0, 1, count)
+        start = jnp.zeros_like(spread), embed_diagonal(jnp.ones_like(spread))
+        step = partial(_step, known is not None)
+        outcome = fixed_point(step, start, data, options.max_iter, options.tol)
+        shift, lower = outcome.parameters
+        free = (spread > 0)[:, None]
+        mean = origin + (centre[0] + (centre[1] + spread * shift))
+        structure = Full(jnp.where(free, lower, 0) * (spread * invented)[..., None])
+        own = _expect(outcome.parameters, data)[2] + Full(lower).log_determinant()
+        volume, iterations = volume + count * own - total, outcome.iterations
+        late = jnp.where(outcome.converged, status, int(Status.NOT_CONVERGED))
+        status = jnp.where(outcome.broken, int(Status.SINGULAR), late)
+
+    mean = mean if known is not None else jnp.where(never, jnp.nan, mean)
+    fit = judged(Gaussian(mean, structure), count, nothing | never.any(1), options, total)
+    return replace(
+        fit,
+        status=jnp.where(fit.status == int(Status.OK), status, fit.status),
+        log_likelihood=density.normal_log_density(total * share, volume, total),
+        iterations=fit.iterations + iterations,
+    )

@@ -1,0 +1,122 @@
+"""Fitting data that arrive in pieces."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jaxgauss import checks
+from jaxgauss.estimators import inputs
+from jaxgauss.estimators.moments import Moments, check_one_pass, fit_summary
+from jaxgauss.estimators.options import checked
+from jaxgauss.estimators.result import Fit, reported
+
+_PIECE_NUMBERS = 2**21
+_PIECE_ROWS = 64
+
+
+def _chunks(chunks: Iterable[Any]) -> Iterator[tuple[Any, Any, np.dtype]]:
+    """The checked rows, weights and working type of each chunk."""
+    first = None
+    for index, chunk in enumerate(chunks):
+        paired = isinstance(chunk, tuple) and len(chunk) == 2 and hasattr(chunk[0], "shape")
+        x, weights = chunk if paired else (chunk, None)
+        names = list(getattr(x, "columns", ()))
+        x, weights, dtype = inputs.table(x, weights)
+        batch = np.broadcast_shapes(x.shape[:-2], () if weights is None else weights.shape[:-1])
+        first = first or ((*batch, x.shape[-1]), names)
+        if (*batch, x.shape[-1]) != first[0]:
+            raise ValueError(
+                f"chunks may differ only in their number of rows, but chunk {index} has shape"
+                f" {x.shape}, and the first has batch shape {first[0][:-1]} and p = {first[0][-1]}"
+            )
+        if names and first[1] and names != first[1]:
+            raise ValueError(f"chunk {index} has the columns {names}, but the first has {first[1]}")
+        yield x, weights, dtype
+
+
+class _Pieces:
+    """Repacks rows into pieces of one length, so that one compiled program serves them all."""
+
+    def __init__(self, batch: tuple[int, ...], size: int) -> None:
+        length = max(_PIECE_NUMBERS // max(math.prod(batch) * size, 1), _PIECE_ROWS)
+        self.shape, self.filled = (*batch, length, size), 0
+        self.x = self.weights = np.empty(0)
+
+    def add(self, x: np.ndarray, weights: Any, dtype: np.dtype) -> Iterator[tuple[Any, Any]]:
+        stored = np.float64 if inputs.is_wider(x, np.dtype(np.float32)) else dtype
+        if self.filled and self.x.dtype != stored:
+            yield self.flush()
+        start, length = 0, self.shape[-2]
+        while start < x.shape[-2]:
+            if not self.filled:
+                # A fresh one each time: the device may still be reading the last.
+                self.x, self.weights = (
+                    np.zeros(self.shape, stored),
+                    np.zeros(self.shape[:-1], dtype),
+                )
+            count = min(x.shape[-2] - start, length - self.filled)
+            source, target = slice(start, start + count), slice(self.filled, self.filled + count)
+            self.x[..., target, :] = x[..., source, :]
+            self.weights[..., target] = 1 if weights is None else weights[..., source]
+            start, self.filled = start + count, self.filled + count
+            if self.filled == length:
+                yield self.flush()
+
+    def flush(self) -> tuple[Any, Any]:
+        self.filled = 0
+        return self.x, self.weights
+
+
+def fit_stream(
+    chunks: Any, *, progress: bool = False, missing: str = "flag", **options: Any
+) -> Fit:
+    """Fit the rows of all `chunks` together, holding only a few megabytes of them at a time.
+
+    `chunks` is any iterable of arrays or data frames (..., n, p), or of (rows, weights) pairs, with
+    any n. One array, such as a `numpy.memmap`, is read piece by piece. `progress` shows a bar. The
+    other options are those of `fit`, except `missing="em"` and `shrinkage="ledoit_wolf"`.
+    """
+    check_one_pass(missing, options.get("shrinkage"))
+    if "weights" in options:
+        raise TypeError("weights come with their rows: let the chunks be (rows, weights) pairs")
+    chunks = [chunks] if hasattr(chunks, "shape") else chunks
+    covariance = options.get("covariance", "full")
+    total = pieces = settings = None
+
+    def absorb(x: Any, weights: Any) -> None:
+        nonlocal total
+        part = Moments.from_data(x, weights, covariance=covariance, missing=missing)
+        # The device works on this piece while the next is read. Waiting for the one before keeps
+        # pieces from queueing up in memory.
+        total = part if total is None else jax.block_until_ready(total).merge(part)
+
+    with tqdm(unit=" rows", unit_scale=True, disable=not progress) as bar:
+        for x, weights, dtype in _chunks(chunks):
+            if pieces is None:
+                batch = np.broadcast_shapes(
+                    x.shape[:-2], () if weights is None else weights.shape[:-1]
+                )
+                settings = checked((*batch, x.shape[-1]), dtype, **options)
+                pieces = _Pieces(batch, x.shape[-1])
+            if checks.is_traced(x, weights):
+                absorb(x, weights)
+                continue
+            for piece in pieces.add(
+                np.asarray(x), weights if weights is None else np.asarray(weights), dtype
+            ):
+                absorb(*piece)
+                bar.update(int(piece[0].shape[-2]))
+        if pieces is None or settings is None:
+            raise ValueError("chunks is empty, so the number of columns is unknown")
+        if pieces.filled:
+            bar.update(pieces.filled)
+            absorb(*pieces.flush())
+    if total is None:
+        total = Moments.from_data(
+            np.zeros((*pieces.shape[:-2], 0, pieces.shape[-1])), covariance=covariance
+        )
+    return reported(fit_summary(total.summary, settings))

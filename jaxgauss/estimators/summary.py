@@ -1,0 +1,99 @@
+"""The centred moments that every fit goes through, and their arithmetic."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgauss.distributions.batch import deepen, spread
+from jaxgauss.kernels.merge import two_sum, widened
+from jaxgauss.kernels.scatter import Scatter, scatter
+
+
+class Summary(NamedTuple):
+    """Each quantity is followed by what rounding took from it, so that merging loses nothing."""
+
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    count_error: Array
+    mean: Array
+    mean_error: Array
+    root: Array
+    """A factor (..., p, p) of the scatter, or the root of its diagonal (..., p)."""
+    root_error: Array
+
+    @property
+    def full(self) -> bool:
+        return self.root.ndim > self.mean.ndim
+
+    def broadcast(self, shape: tuple[int, ...]) -> "Summary":
+        shape = np.broadcast_shapes(self.count.shape, shape)
+        deep = deepen(self, len(shape) - self.count.ndim)
+        return jax.tree.map(lambda leaf: spread(leaf, shape), deep)
+
+
+def of_scatter(count: Array, sums: Scatter, origin: Array | None) -> Summary:
+    # Selecting stops the NaN cotangents of a failed dataset before they reach shared parameters.
+    shift, offset, root = (jnp.where(jnp.isnan(a), jnp.nan, a) for a in sums)
+    count = jnp.broadcast_to(count, shift.shape[:-1])
+    mean, error = two_sum(jnp.where(count[..., None] == 0, 0, shift), offset)
+    if origin is not None:
+        mean, lost = two_sum(jnp.broadcast_to(origin, mean.shape), mean)
+        error = error + lost
+    return Summary(count, jnp.zeros_like(count), mean, error, root, jnp.zeros_like(root))
+
+
+def of_rows(x: Array, weights: Array | None, origin: Array | None, *, full: bool) -> Summary:
+    if x.shape[-2] == 0:
+        x = jnp.zeros((*x.shape[:-2], 1, x.shape[-1]), x.dtype)
+        weights = jnp.zeros((*(() if weights is None else weights.shape[:-1]), 1), x.dtype)
+    count = jnp.asarray(x.shape[-2], x.dtype) if weights is None else weights.sum(-1)
+    return of_scatter(count, scatter(x, weights, full=full), origin)
+
+
+def _widened(summary: Summary, column: Array, root: Array | None = None) -> Summary:
+    """With column columnᵀ added to the scatter, and also the scatter whose root is given."""
+    if summary.full:
+        columns = (
+            column[..., None] if root is None else jnp.concatenate([root, column[..., None]], -1)
+        )
+        root, error = widened(summary.root, summary.root_error, columns)
+        return summary._replace(root=root, root_error=error)
+    columns = jnp.stack([column] if root is None else [root, column], axis=-1)[..., None, :]
+    root, error = widened(
+        summary.root[..., None, None], summary.root_error[..., None, None], columns
+    )
+    return summary._replace(root=root[..., 0, 0], root_error=error[..., 0, 0])
+
+
+def safe_root(a: Array) -> Array:
+    """sqrt(a), with its slope at zero taken as zero."""
+    return jnp.where(a == 0, 0, jnp.sqrt(jnp.where(a == 0, 1, a)))
+
+
+def merged(a: Summary, b: Summary) -> Summary:
+    a = a.broadcast(b.count.shape)
+    b, swap = b.broadcast(a.count.shape), b.broadcast(a.count.shape).count > a.count
+
+    def pick(one: Array, other: Array) -> Array:
+        return jnp.where(jnp.expand_dims(swap, range(swap.ndim, one.ndim)), other, one)
+
+    # The smaller part is added to the larger, as a correction that can be computed exactly.
+    a, b = jax.tree.map(pick, a, b), jax.tree.map(pick, b, a)
+    count, lost = two_sum(a.count, b.count)
+    count, count_error = two_sum(count, lost + a.count_error + b.count_error)
+    share = (b.count / jnp.where(count == 0, 1, count))[..., None]
+    gap = jnp.where(share == 0, 0, (b.mean - a.mean) + (b.mean_error - a.mean_error))
+    mean, mean_error = two_sum(a.mean, share * gap + a.mean_error)
+    moved = a._replace(count=count, count_error=count_error, mean=mean, mean_error=mean_error)
+    return _widened(moved, safe_root(a.count[..., None] * share) * gap, b.root)
+
+
+def about(summary: Summary, mean: Array, error: Array) -> Summary:
+    """The same data, with the scatter taken about a known mean."""
+    summary = summary.broadcast(mean.shape[:-1])
+    mean, error = (jnp.broadcast_to(a, summary.mean.shape) for a in (mean, error))
+    gap = (summary.mean - mean) + (summary.mean_error - error)
+    moved = summary._replace(mean=mean, mean_error=error)
+    return _widened(moved, safe_root(summary.count)[..., None] * gap)
