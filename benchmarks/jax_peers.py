@@ -56,6 +56,42 @@ def _fit_em(x: Any) -> Any:
     return mean, _FORMULAS.cholesky(cov)
 
 
+def _mixture(full: bool, x: Any, start: Any) -> Any:
+    count, size = start.shape
+
+    def step(_: int, state: Any) -> Any:
+        weights, means, spread = state
+        if full:
+            scores = _FORMULAS.score_by_inverting(x[None], means, _FORMULAS.cholesky(spread))
+        else:
+            distance = (1 / spread) @ (x * x).T - 2 * (means / spread) @ x.T
+            scores = -0.5 * (distance + (means**2 / spread + jnp.log(spread)).sum(1)[:, None])
+        shares = jax.nn.softmax(scores + jnp.log(weights)[:, None], axis=0)
+        mass = shares.sum(1)[:, None]
+        means = shares @ x / mass
+        if full:
+            centred = x - means[:, None]
+            spread = (shares[..., None] * centred).mT @ centred / mass[..., None]
+        else:
+            spread = shares @ (x * x) / mass - means**2
+        return mass[:, 0] / len(x), means, spread
+
+    spread = jnp.tile(jnp.eye(size, dtype=x.dtype), (count, 1, 1)) if full else jnp.ones_like(start)
+    return jax.lax.fori_loop(0, STEPS, step, (jnp.full(count, 1 / count, x.dtype), start, spread))[
+        :2
+    ]
+
+
+def _gmmx_mixture(kind: str, x: Any, start: Any) -> Any:
+    from gmmx import EMFitter, GaussianMixtureModelJax
+
+    count, size = start.shape[1:]
+    spread = jnp.tile(jnp.eye(size), (count, 1, 1)) if kind == "full" else jnp.ones((count, size))
+    model = GaussianMixtureModelJax.from_squeezed(start[0], spread, jnp.ones(count) / count, kind)
+    model = EMFitter(max_iter=STEPS, tol=0, reg_covar=0).fit(x[0], model).gmm
+    return model.weights.reshape(1, count), model.means.reshape(start.shape)
+
+
 def _numpyro_low_rank(x: Any, mean: Any, variance: Any, loadings: Any) -> Any:
     from numpyro.distributions import LowRankMultivariateNormal
 
@@ -112,6 +148,10 @@ class Peers(OnDevice):
         table["fit"]["jnp.cov"] = _fit_by_cov
         table["fit_groups"] = {"segment_sum": partial(_fit_groups, self.row.count)}
         table["fit_em"] = {"plain JAX": _fit_em}
+        for name, kind in {"mixture": "full", "mixture_diagonal": "diag"}.items():
+            table[name] = {"plain JAX": jax.vmap(partial(_mixture, kind == "full"))}
+            if find_spec("gmmx") and self.row.batch == 1:
+                table[name]["gmmx"] = partial(_gmmx_mixture, kind)
         if find_spec("numpyro"):
             table["low_rank"]["NumPyro"] = _numpyro_low_rank
             table["logpdf"]["NumPyro"] = _numpyro_logpdf

@@ -33,7 +33,17 @@ def _posterior(sensor: jg.LinearGaussian, prior: jg.Gaussian, z: Any) -> Any:
     return *_parts(g), evidence
 
 
+def _mixture(covariance: str, x: Any, start: Any) -> Any:
+    count = start.shape[1]
+    init = jg.Mixture.from_weights(np.ones(count, x.dtype), jg.Gaussian.isotropic(start, 1))
+    options = {"covariance": covariance, "init": init, "max_iter": STEPS, "tol": 0}
+    model = jg.fit_mixture(jax.random.key(0), x, count, **options).model
+    return model.weights, model.components.mean
+
+
 _WORKS = {
+    "mixture": partial(_mixture, "full"),
+    "mixture_diagonal": partial(_mixture, "diagonal"),
     "logpdf": lambda x, mean, cov: jg.logpdf(x, mean, cov),
     "gradient": jax.jit(gradient(jg.logpdf)),
     "score_samples": lambda prior, x: prior.score_samples(x),

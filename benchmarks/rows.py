@@ -52,6 +52,9 @@ ROWS = [
     Row("fit_em", 256, 8, 256),
     Row("observed", 2**17, 8),
     Row("low_rank", 16, 4096, 256, 16),
+    Row("mixture", 1, 16, 2**18, 16),
+    Row("mixture", 2048, 4, 256, 3),
+    Row("mixture_diagonal", 1, 128, 2**15, 256),
     Row("logpdf", 1, 8),
     Row("logpdf", 256, 128),
 ]
@@ -66,6 +69,8 @@ INPUTS = {
     "fit_groups": ["x", "labels"],
     "fit_stream": ["host"],
     "fit_em": ["x"],
+    "mixture": ["x"],
+    "mixture_diagonal": ["x"],
     "observed": ["x", "mean", "lower", "seen"],
     "low_rank": ["x", "mean", "variance", "loadings"],
     "condition": ["values", "mean", "cov"],
@@ -94,6 +99,10 @@ def generate(row: Row, dtype: str, seed: int) -> Data:
         }
     if row.work == "fit_stream":
         return {"host": mean + 3}
+    if row.work.startswith("mixture"):
+        centres = normal(row.parts, size) * 4 / size**0.5
+        x = centres[:, np.arange(row.count) % row.parts] + normal(row.count, size)
+        return {"x": x, "start": centres + normal(row.parts, size) / size}
     if row.work == "low_rank":
         variance, loadings = 1 + normal(size) ** 2, normal(size, row.parts) / 4
         return {

@@ -6,15 +6,18 @@ import json
 import subprocess
 import sys
 import time
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.formulas import Formulas
-from benchmarks.rows import CHUNKS, Row
+from benchmarks.rows import CHUNKS, STEPS, Row
 
 _COMPARED = 8
 _SETTLE = 0.1
@@ -77,6 +80,20 @@ def _fit_stream(host: np.ndarray) -> Any:
     return shift + offset, np.linalg.cholesky(gram / len(host) - np.outer(offset, offset))
 
 
+def _scikit_learn(kind: str, x: np.ndarray, start: np.ndarray) -> Any:
+    from sklearn.mixture import GaussianMixture
+
+    count, size = start.shape[1:]
+    precisions = np.tile(np.eye(size), (count, 1, 1)) if kind == "full" else np.ones((count, size))
+    model = GaussianMixture(count, covariance_type=kind, max_iter=STEPS, tol=0, reg_covar=0)
+    model.set_params(
+        weights_init=np.ones(count) / count, means_init=start[0], precisions_init=precisions
+    )
+    with warnings.catch_warnings(action="ignore"):
+        model.fit(x[0])
+    return model.weights_[None], model.means_[None]
+
+
 class NumPy(Session):
     def __init__(self, platform: str) -> None:
         self.platform = platform
@@ -86,6 +103,8 @@ class NumPy(Session):
             return {"NumPy": _fit_stream}
         if self.platform != "cpu":
             return {}
+        if work.startswith("mixture") and self.row.batch == 1 and find_spec("sklearn"):
+            return {"scikit-learn": partial(_scikit_learn, "full" if work == "mixture" else "diag")}
         # NumPy has no triangular solve.
         return Formulas(np, np.linalg.cholesky, np.linalg.solve).table("NumPy").get(work, {})
 

@@ -3,9 +3,11 @@
 from jaxgauss.distributions.gaussian import Gaussian, PrincipalAxes
 from jaxgauss.distributions.linear import LinearGaussian, Posterior
 from jaxgauss.distributions.logpdf import logpdf
+from jaxgauss.distributions.mixture import Mixture
 from jaxgauss.estimators.fit import fit
 from jaxgauss.estimators.gradient_check import GradientCheck, gradient_check
 from jaxgauss.estimators.groups import fit_groups
+from jaxgauss.estimators.mixture import fit_mixture
 from jaxgauss.estimators.moments import Moments
 from jaxgauss.estimators.result import Fit
 from jaxgauss.estimators.stream import fit_stream
@@ -20,12 +22,14 @@ __all__ = [
     "Gaussian",
     "GradientCheck",
     "LinearGaussian",
+    "Mixture",
     "Moments",
     "Posterior",
     "PrincipalAxes",
     "Status",
     "fit",
     "fit_groups",
+    "fit_mixture",
     "fit_stream",
     "gradient_check",
     "logpdf",

@@ -121,6 +121,11 @@ def as_mask(observed: Any, x: Array, model: Any) -> Array | None:
     return mask
 
 
+def sample_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    lengths = shape if isinstance(shape, Sequence) else [shape]
+    return tuple(whole_number("each length in shape", length, 0) for length in lengths)
+
+
 def whole_number(name: str, value: Any, least: int) -> int:
     """A static integer, such as one that sets a shape."""
     if is_traced(value) or np.ndim(value) or np.asarray(value).dtype.kind not in "iu":

@@ -91,3 +91,19 @@ def test_penguins_by_species():
     for name, model in zip(names, fit.model, strict=True):
         assert_allclose(model.mean, published("penguins", f"mean_{name}"), rtol=1e-6)
         assert_allclose(model.cov, published("penguins", f"cov_{name}"), rtol=1e-5)
+
+
+@pytest.mark.parametrize("units", [(1, 1), (1e-4, 1), (1, 1e4)])
+def test_old_faithful_in_any_units(units):
+    x = table("faithful")
+    fit, plain = (jg.fit_mixture(jax.random.key(0), a, 2) for a in (x * units, x))
+    assert_allclose(float(fit.log_likelihood) + len(x) * np.log(units).sum(), -1130.264, atol=2e-3)
+    assert_allclose(
+        fit.model.responsibilities(x * units), plain.model.responsibilities(x), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("covariance", ["full", "tied", "diagonal"])
+def test_old_faithful_against_mclust(covariance):
+    fit = jg.fit_mixture(jax.random.key(0), table("faithful"), 2, covariance=covariance)
+    assert_allclose(-fit.bic, published("faithful", f"{covariance[:4]}_2_bic"), atol=5e-3)

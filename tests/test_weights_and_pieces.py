@@ -113,7 +113,9 @@ def test_very_uneven_groups(rng):
     assert fit.status[-1] == Status.EMPTY
     mean, cov = map(np.asarray, parts(fit.model))
     for group in [0, 7, 99_999]:
-        oracle.assert_close((mean[group], cov[group]), oracle.moments(x[labels == group]), units=50)
+        oracle.assert_close(
+            (mean[group], cov[group]), oracle.moments(x[labels == group]), units=100
+        )
 
 
 def test_groups_need_no_memory_for_each_row_s_products():

@@ -16,9 +16,7 @@ from jaxgauss.kernels.scatter import row_factor
 def standard_deviation(variance: Array) -> Array:
     """The root of variances (..., k), all NaN if one is invalid. Its slope at 0 is taken as 0."""
     valid = ((variance >= 0) & (variance < jnp.inf)).all(-1, keepdims=True)
-    positive = valid & (variance > 0)
-    root = jnp.where(positive, jnp.sqrt(jnp.where(positive, variance, 1)), 0)
-    return jnp.where(valid, root, jnp.nan)
+    return jnp.where(valid, rules.safe_root(jnp.where(valid, variance, 1)), jnp.nan)
 
 
 class Independent(Covariance):

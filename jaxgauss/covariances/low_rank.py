@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.covariances.base import Covariance, embed_diagonal
+from jaxgauss.covariances.base import Covariance, check_dense, embed_diagonal
 from jaxgauss.covariances.diagonal import Diagonal
-from jaxgauss.kernels import density, factor, regression, rules, update
+from jaxgauss.kernels import density, factor, regression, ridge, rules, update
 from jaxgauss.kernels.density import times
 from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.scatter import row_factor
@@ -42,12 +42,18 @@ class LowRank(Covariance):
         return regression.posterior(self.loadings, self._identity(), self.scale, zero, residual)
 
     def _terms(self, x: Array, mean: Array) -> tuple[Array, Array]:
-        def by_whitening() -> tuple[Array, Array]:
-            pivots = jnp.concatenate([self.scale, self._core()[1].diagonal(0, -2, -1)], axis=-1)
-            return (self.whiten(x, mean) ** 2).sum(-1), 2 * rules.logarithm(pivots).sum(-1)
+        def by_least_squares() -> tuple[Array, Array]:
+            scaled, core = self._core()
+            pivots = jnp.concatenate([self.scale, core.diagonal(0, -2, -1)], axis=-1)
+            distance = ridge.distance(scaled, factor.inverse(core), self.scale, x, mean)
+            return distance, 2 * rules.logarithm(pivots).sum(-1)
+
+        def by_regression() -> tuple[Array, Array]:
+            distance, volume = self._regress(x - mean)[2:]
+            return density.explained(distance, x, mean), volume
 
         # A coordinate without noise of its own cannot be divided by it.
-        return lax.cond((self.scale == 0).any(), lambda: self._regress(x - mean)[2:], by_whitening)
+        return lax.cond((self.scale == 0).any(), by_regression, by_least_squares)
 
     def whiten(self, x: Array, mean: Array) -> Array:
         # W = I - V (C + I)⁻ᵀ C⁻¹ Vᵀ has WᵀW = (I + V Vᵀ)⁻¹, as multiplying out shows.
@@ -70,19 +76,18 @@ class LowRank(Covariance):
 
     def distance(self, x: Array, mean: Array) -> Array:
         distance, volume = self._terms(x, mean)
-        distance = density.overflowed(distance, abs(x - mean).sum(-1))
         return jnp.where(jnp.isfinite(volume), distance, jnp.nan)
 
     def log_prob(self, x: Array, mean: Array) -> Array:
         distance, volume = self._terms(x, mean)
-        distance = density.overflowed(distance, abs(x - mean).sum(-1))
         return density.normal_log_density(distance, volume, mean.shape[-1])
 
     def variance(self) -> Array:
         return self.scale**2 + (self.loadings**2).sum(-1)
 
     def factor(self) -> Array:
-        return update.predict(self.loadings, self._identity(), embed_diagonal(self.scale))
+        check_dense(self.scale.shape[-1])
+        return ridge.factor(self.loadings, self.scale)
 
     def take(self, kept: tuple[int, ...]) -> "LowRank":
         return LowRank(self.scale[..., np.array(kept)], self.loadings[..., np.array(kept), :])

@@ -1,7 +1,6 @@
 """A batch of multivariate Gaussians."""
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -130,10 +129,7 @@ class Gaussian:
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws of shape (*shape, *batch_shape, p), differentiable in the parameters."""
-        lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-        if min(lengths, default=0) < 0:
-            raise ValueError(f"shape must hold no negative length, but is {shape}")
-        return _sample(self, key, lengths)
+        return _sample(self, key, checks.sample_shape(shape))
 
     def entropy(self) -> Array:
         """½ ln det(2πe Σ), in nats. It is -inf where Σ is singular."""

@@ -11,8 +11,9 @@ from jaxgauss.estimators import shrinkage
 from jaxgauss.estimators.factor_analysis import factor_analysis
 from jaxgauss.estimators.options import Options
 from jaxgauss.estimators.result import Fit
-from jaxgauss.estimators.summary import Summary, safe_root
+from jaxgauss.estimators.summary import Summary
 from jaxgauss.kernels import density, rules
+from jaxgauss.kernels.rules import safe_root
 from jaxgauss.status import Status
 
 
@@ -97,7 +98,7 @@ def estimate(
         share = jnp.broadcast_to(options.shrinkage, count.shape)
         share = jnp.where((share >= 0) & (share <= 1), share, jnp.nan)
     structure = shrinkage.shrunk(structure, share)
-    distance = _distance(structure, root if summary.full else root[..., None])
+    distance = _distance(structure, root if root.ndim > mean.ndim else root[..., None])
     return replace(
         judged(Gaussian(mean, structure), count, empty, options, distance), shrinkage=share
     )

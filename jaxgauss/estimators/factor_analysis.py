@@ -7,9 +7,9 @@ from jax import Array
 
 from jaxgauss.covariances import LowRank
 from jaxgauss.estimators.iteration import Outcome, fixed_point, largest
-from jaxgauss.estimators.summary import safe_root
 from jaxgauss.kernels import rules, spectrum
 from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.rules import safe_root
 from jaxgauss.kernels.scatter import row_factor
 
 
@@ -30,7 +30,7 @@ def _best_loadings(rank: int, log_noise: Array, root: Array) -> tuple[Array, Arr
     return scale * image * safe_root(1 - inverse), rest, leverage
 
 
-def _step(rank: int, log_noise: Array, root: Array, active: Array) -> tuple[Array, Array]:
+def _step(rank: int, log_noise: Array, root: Array, active: Array | None) -> tuple[Array, Array]:
     _, ratio, leverage = _best_loadings(rank, log_noise, root)
     floor, slope = jnp.log(32 * rules.rounding(root)).astype(root.dtype), rules.logarithm(ratio)
     # The plain update, ψ · ratio, crawls as a leverage nears 1. Dividing by 1 - leverage cures

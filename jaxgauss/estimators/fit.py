@@ -18,6 +18,7 @@ from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.estimators.summary import Summary
 from jaxgauss.kernels.groups import Groups
 from jaxgauss.kernels.rows import weighted
+from jaxgauss.kernels.rules import safe_root
 
 
 def fit(
@@ -73,7 +74,9 @@ def _fit(data: Data, options: Options) -> Fit:
     weights, (count, size) = inputs.row_weights(data, options.missing), data.x.shape[-2:]
     if options.missing == "em" and weights is not None and weights.size:
         return _as_groups(data._replace(weights=weights), options)
-    wide = options.covariance == "low_rank" and 0 < count < size
+    # With fewer rows than columns, the centred rows are a smaller root than any triangle.
+    shrunk = options.covariance == "full" and (options.rule or options.shrinkage is not None)
+    wide = bool(shrunk or options.covariance == "low_rank") and 0 < count < size
     moments = summary.of_rows(data.x, weights, data.origin, full=options.correlated and not wide)
     if options.mean is not None:
         moments = summary.about(moments, *options.mean)
@@ -82,11 +85,10 @@ def _fit(data: Data, options: Options) -> Fit:
     weights = jnp.ones(count, data.x.dtype) if weights is None else weights
     weights = jnp.broadcast_to(weights, (*moments.count.shape, count))[..., None]
     centred = jnp.where(weights == 0, 0, _centred(data, moments))
-    if wide:
-        return estimate(moments, options, root=weighted(centred, summary.safe_root(weights)).mT)
-    level = shrinkage.mean_variance(moments.root, moments.count)[..., None]
+    root = weighted(centred, safe_root(weights)).mT if wide else moments.root
+    level = shrinkage.mean_variance(root, moments.count)[..., None]
     fourth = (weights[..., 0] * ((centred**2).sum(-1) / level) ** 2).sum(-1)
-    return estimate(moments, options, fourth=fourth)
+    return estimate(moments, options, fourth=fourth, root=root)
 
 
 def _centred(data: Data, moments: Summary) -> Array:

@@ -62,7 +62,7 @@ def _labels(labels: Any, rows: int, count: int | None) -> tuple[Any, int]:
     top = int(np.asarray(labels).max()) if rows else -1
     if count is None and top >= max(_SPARSE, 10 * rows):
         raise ValueError(
-            f"the largest label, {top:,}, asks for that many groups from {rows:,} rows; {_FACTORIZE}"
+            f"the largest label, {top:,}, is far above the {rows:,} rows; {_FACTORIZE}"
         )
     count = max(top + 1, 0) if count is None else count
     if top >= count or count >= 2**31:
@@ -85,7 +85,7 @@ def _rounded(x: Any, labels: Any, count: int, weights: Any, dtype: np.dtype) -> 
     for j, column in enumerate(x.T):
         usable = live & (abs(column) < np.finfo(dtype).max)
         origin[labels[usable], j] = column[usable]
-    return Data(inputs.less(x, origin[labels], dtype), weights, origin)  # pyright: ignore[reportArgumentType]
+    return Data(inputs.less(x, origin[labels], dtype), weights, origin)
 
 
 def _fourth_terms(shared: tuple[Array, Array, Array], x: Array) -> Array:

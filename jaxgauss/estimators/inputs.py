@@ -14,7 +14,7 @@ class Data(NamedTuple):
 
     x: Array
     weights: Array | None
-    origin: Array | None
+    origin: Any
 
 
 def table(x: Any, weights: Any, *others: Any) -> tuple[Any, Any, np.dtype]:

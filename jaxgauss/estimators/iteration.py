@@ -13,8 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Step = Callable[[Any, Any, Array], tuple[Any, Array]]
-"""Its last argument says which problems are still running. It may skip the others."""
+Step = Callable[[Any, Any, Array | None], tuple[Any, Array]]
+"""Its last argument says which problems are still running. It may skip the others.
+
+It is None where the step is differentiated.
+"""
 
 _PATIENCE = 20
 
@@ -52,11 +55,11 @@ def iterate(
     tol: float | None,
     report: Callable[[Array], None] | None = None,
 ) -> Outcome:
-    """Each problem stops by itself: at `tol`, or when rounding has stalled it. Never if `tol` is 0."""
+    """Each problem stops at `tol` or when rounding has stalled it, but never if `tol` is 0."""
     start, data = lax.stop_gradient((start, data))
     first = jax.tree.leaves(start)[0]
     eps = float(jnp.finfo(first.dtype).eps)
-    tol = eps**0.8 if tol is None else tol
+    enough = eps**0.8 if tol is None else tol
 
     def running(outcome: Outcome) -> Array:
         return ~outcome.converged & ~outcome.broken & (outcome.iterations < max_iter)
@@ -67,13 +70,13 @@ def iterate(
         proposed, gauge = step(outcome.parameters, data, active)
         moved = active & ~jnp.isnan(gauge)
         best, waited = jnp.minimum(gauge, best), jnp.where(gauge < best, 0, waited + 1)
-        done = (gauge <= tol) | ((waited >= _PATIENCE) & (gauge < eps**0.5))
+        done = (gauge <= enough) | ((waited >= _PATIENCE) & (gauge < eps**0.5))
         if report is not None:
             jax.debug.callback(report, active.sum())
         outcome = Outcome(
             _where(moved, proposed, outcome.parameters),
             outcome.iterations + moved.astype(jnp.int32),
-            outcome.converged | (moved & done & (tol > 0)),
+            outcome.converged | (moved & done & (enough > 0)),
             outcome.broken | (active & ~moved),
         )
         return outcome, best, waited
@@ -94,12 +97,11 @@ def _implicit_jvp(step: Step, max_iter: int, primals: Any, tangents: Any) -> Any
     # θ = F(θ, data) gives (I - J) dθ = F' d(data), with J = ∂F/∂θ. The series Σ Jᵏ converges at the
     # rate of the iteration itself, and needs the memory of one step.
     parameters, data = implicit(step, max_iter, *primals), primals[1]
-    everyone = jnp.ones(len(jax.tree.leaves(parameters)[0]), bool)
-    _, pushed = jax.jvp(lambda data: step(parameters, data, everyone)[0], (data,), (tangents[1],))
-    _, jacobian = jax.linearize(lambda theta: step(theta, data, everyone)[0], parameters)
+    _, pushed = jax.jvp(lambda data: step(parameters, data, None)[0], (data,), (tangents[1],))
+    _, jacobian = jax.linearize(lambda theta: step(theta, data, None)[0], parameters)
 
     def series(apply: Callable[[Any], Any], right: Any) -> Any:
-        def add_term(total: Any, _: None, active: Array) -> tuple[Any, Array]:
+        def add_term(total: Any, _: None, active: Array | None) -> tuple[Any, Array]:
             change = jax.tree.map(jnp.subtract, right, apply(total))
             scale = largest(total)
             return jax.tree.map(jnp.add, total, change), largest(change) / jnp.where(

@@ -14,10 +14,10 @@ from jaxgauss.estimators.estimate import judged, pooled
 from jaxgauss.estimators.iteration import fixed_point, largest
 from jaxgauss.estimators.options import Options
 from jaxgauss.estimators.result import Fit
-from jaxgauss.estimators.summary import safe_root
 from jaxgauss.kernels import density, factor, masked, rules
 from jaxgauss.kernels.groups import Groups
 from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.rules import safe_root
 from jaxgauss.status import Status
 
 
@@ -55,7 +55,7 @@ def _expect(parameters: Any, data: Any) -> tuple[Array, Array, Array]:
     return sums[:, : size * size].reshape(-1, size, size), sums[:, size * size : -1], sums[:, -1]
 
 
-def _step(known: bool, parameters: Any, data: Any, active: Array) -> tuple[Any, Array]:
+def _step(known: bool, parameters: Any, data: Any, active: Array | None) -> tuple[Any, Array]:
     """One step of EM on standardised columns. The moments are whitened, so they are near (0, I)."""
     mean, lower = parameters
     second, first, _ = _expect(parameters, data)

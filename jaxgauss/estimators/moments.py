@@ -20,7 +20,7 @@ from jaxgauss.estimators.summary import Summary
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Moments:
-    """The count, mean and scatter of each dataset in a batch, in O(p²) numbers whatever its length."""
+    """The count, mean and scatter of each dataset in a batch, in O(p²) numbers."""
 
     summary: Summary
 

@@ -19,7 +19,7 @@ class Fit:
     """A fitted batch. Each array has one entry for each dataset."""
 
     model: Any
-    """A `Gaussian`."""
+    """A `Gaussian`, or from `fit_mixture` a `Mixture`."""
     status: Array
     """A `Status`, as an integer."""
     count: Array

@@ -5,8 +5,9 @@ from jax import Array
 
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic
 from jaxgauss.covariances.base import embed_diagonal
-from jaxgauss.estimators.summary import safe_root
-from jaxgauss.kernels import factor, update
+from jaxgauss.kernels import ridge
+from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.rules import safe_root
 
 
 def mean_variance(root: Array, count: Array) -> Array:
@@ -20,9 +21,12 @@ def intensity(rule: str, root: Array, count: Array, fourth: Array | None) -> Arr
 
     `fourth` is the sum over rows of (|x - mean|² / μ)².
     """
-    size = root.shape[-1]
-    cov = factor.covariance(root / jnp.sqrt(count * mean_variance(root, count))[..., None, None])
+    size = root.shape[-2]
+    unit = root / jnp.sqrt(count * mean_variance(root, count))[..., None, None]
+    # The smaller of the two products has the same eigenvalues, but for zeros.
+    cov = matmul(unit, unit.mT) if size <= root.shape[-1] else matmul(unit.mT, unit)
     distance = ((cov - embed_diagonal(jnp.ones_like(cov[..., 0]))) ** 2).sum((-2, -1))
+    distance = distance + (size - cov.shape[-1])
     squares = distance + size
     if rule == "oas":
         noise = (squares + size**2) / (count + 1)
@@ -34,12 +38,12 @@ def intensity(rule: str, root: Array, count: Array, fourth: Array | None) -> Arr
 
 
 def shrunk(structure: Covariance, share: Array) -> Covariance:
+    """A full `structure` may hold any square root here, not only a triangle."""
     if isinstance(structure, Isotropic):
         return structure
     variance, share = structure.variance(), share[..., None]
     target = jnp.broadcast_to(share * variance.mean(-1, keepdims=True), variance.shape)
     if isinstance(structure, Diagonal):
         return Diagonal(safe_root((1 - share) * variance + target))
-    kept = safe_root(1 - share)[..., None] * structure.factor()
-    eye = jnp.eye(variance.shape[-1], dtype=variance.dtype)
-    return Full(update.predict(kept, eye, embed_diagonal(safe_root(target))))
+    assert isinstance(structure, Full)
+    return Full(ridge.factor(safe_root(1 - share)[..., None] * structure.lower, safe_root(target)))

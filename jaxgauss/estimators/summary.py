@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxgauss.distributions.batch import deepen, spread
 from jaxgauss.kernels.merge import two_sum, widened
+from jaxgauss.kernels.rules import safe_root
 from jaxgauss.kernels.scatter import Scatter, scatter
 
 
@@ -65,11 +66,6 @@ def _widened(summary: Summary, column: Array, root: Array | None = None) -> Summ
         summary.root[..., None, None], summary.root_error[..., None, None], columns
     )
     return summary._replace(root=root[..., 0, 0], root_error=error[..., 0, 0])
-
-
-def safe_root(a: Array) -> Array:
-    """sqrt(a), with its slope at zero taken as zero."""
-    return jnp.where(a == 0, 0, jnp.sqrt(jnp.where(a == 0, 1, a)))
 
 
 def merged(a: Summary, b: Summary) -> Summary:

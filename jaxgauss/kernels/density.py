@@ -27,6 +27,15 @@ def overflowed(distance: Array, magnitude: Array) -> Array:
     return jnp.where(jnp.isnan(distance) & ~jnp.isnan(magnitude), jnp.inf, distance)
 
 
+def explained(distance: Array, x: Array, mean: Array) -> Array:
+    """`overflowed`, whose pass over the points runs only if there is a NaN to explain."""
+
+    def explain() -> Array:
+        return overflowed(distance, abs(x - mean).sum(-1))
+
+    return lax.cond(jnp.isnan(distance.sum()), explain, lambda: distance)
+
+
 def log_determinant(route: Route, lower: Array) -> Array:
     return 2 * rules.row_sum(jnp.log(blocks.pivots(route, lower)))
 
@@ -46,12 +55,7 @@ def _squared_image(matrix: Array, x: Array, mean: Array) -> Array:
         )
         return overflowed(rules.total(row**2 for row in rows), rules.total(map(abs, r)))
     distance = lax.optimization_barrier((matmul(x - mean, matrix.mT) ** 2).sum(-1))
-    # The second pass over the points runs only if there is a NaN to explain.
-    return lax.cond(
-        jnp.isnan(distance.sum()),
-        lambda: overflowed(distance, abs(x - mean).sum(-1)),
-        lambda: distance,
-    )
+    return explained(distance, x, mean)
 
 
 @_squared_image.defjvp

@@ -29,7 +29,7 @@ def preconditioner(route: Route, gram: Array) -> Array:
 
 
 def ranked(route: Route, rows: Array, rank: Array) -> Array:
-    """The canonical factor of `rows` `rows`ᵀ, which is known to have at most `rank` in each lane."""
+    """The canonical factor of `rows` `rows`ᵀ, known to have at most `rank` in each lane."""
     lower = blocks.square_root(route, rows, 4 * blocks.dependence_floor(rows))
     found = jnp.cumsum(blocks.pivots(route, lower) != 0, axis=0, dtype=rank.dtype)
     return jnp.where((found > rank[None])[None], 0, lower)

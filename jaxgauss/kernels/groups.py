@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, factor, gram, routes
+from jaxgauss.kernels import blocks, factor, gram, routes, rules
 from jaxgauss.kernels.layout import from_lanes, to_lanes
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Route
@@ -28,7 +29,11 @@ class Groups(NamedTuple):
         live = (labels >= 0) & (labels < count)
         live = live if weights is None else live & (weights != 0)
         labels = jnp.where(live, labels, count).astype(jnp.int32)
-        return cls(labels, weights, jnp.zeros(count, jnp.int32).at[labels].add(1, mode="drop"))
+        return cls(
+            labels,
+            weights,
+            fold(_count, routes.span(1), 0, jnp.zeros(count, jnp.int32), None, labels),
+        )
 
     def sum(self, terms: Callable[..., Array], shared: Any, x: Array) -> Array:
         """The weighted sum of `terms(shared[label], row)` (rows, k) over the rows of each group.
@@ -42,14 +47,16 @@ class Groups(NamedTuple):
         spare = rows // routes.GROUP_RUN
         deal = jnp.stack([count + jnp.cumsum(slots) - slots, slots], axis=1)
         width = jax.eval_shape(terms, _pick(shared, self.labels[:1]), x[:1]).shape[1]
-        span = max(routes.TILE_BYTES // (8 * width), 1)
-        if jax.default_backend() != "cpu":
-            span *= routes.ACCELERATOR_SPANS
+        span = routes.span(width)
         table = self.labels, self.weights, x
         start = jnp.zeros((count + spare, width), x.dtype), jnp.zeros((), jnp.uint32)
-        sums, _ = fold(partial(_add_rows, terms), span, start, (shared, deal), table)
+        sums, _ = fold(partial(_add_rows, terms), span, 0, start, (shared, deal), table)
         owners = jnp.searchsorted(jnp.cumsum(slots), jnp.arange(spare, dtype=jnp.int32), "right")
         return sums[:count].at[owners].add(sums[count:], mode="drop")
+
+
+def _count(sizes: Array, _: None, labels: Array, fresh: Array) -> Array:
+    return sizes.at[labels].add(fresh.astype(jnp.int32), mode="drop", wrap_negative_indices=False)
 
 
 def _pick(shared: Any, labels: Array) -> Any:
@@ -62,42 +69,51 @@ def _add_rows(
     terms: Callable[..., Array], state: Any, shared: Any, table: Any, fresh: Array
 ) -> Any:
     (sums, seen), (labels, weights, x), count = state, table, len(shared[1])
-    own, deal = _pick(shared, labels)
+    own, deal = jax.tree.map(lax.optimization_barrier, _pick(shared, labels))
     live = fresh & (labels < count)
     # A multiplicative hash of the row's number spreads a group evenly, whatever its pattern.
     scrambled = (seen + jnp.arange(len(x), dtype=jnp.uint32)) * jnp.uint32(2654435761)
     turn = ((scrambled >> 16) * deal[:, 1].astype(jnp.uint32) >> 16).astype(jnp.int32)
     slot = jnp.where(live, jnp.where(deal[:, 1] > 0, deal[:, 0] + turn, labels), len(sums))
     # Rows left out are dropped from the sum, but would still put NaN into gradients.
-    own, x = jax.tree.map(
-        lambda a: jnp.where(jnp.expand_dims(live, range(1, a.ndim)), a, 0), (own, x)
-    )
-    values = terms(own, x)
+    values = terms(own, jnp.where(live[:, None], x, 0))
     values = values if weights is None else values * jnp.where(live, weights, 0)[:, None]
     return sums.at[slot].add(values, mode="drop", wrap_negative_indices=False), seen + len(x)
 
 
-def _products(full: bool, d: Array) -> Array:
-    return (d[:, :, None] * d[:, None]).reshape(len(d), -1) if full else d * d
+def _products_kernel(route: Route, d: Array, whitener: Array | None = None) -> list[Array]:
+    d = blocks.transpose(to_lanes(route, d))
+    d = d if whitener is None else blocks.product(route, to_lanes(route, whitener), d)
+    padded = lax.optimization_barrier(jnp.pad(d[:, 0], ((0, 1), (0, 0)), constant_values=1))
+    left, right = np.tril_indices(len(padded))
+    return [from_lanes(route, (padded[left] * padded[right])[None])]
+
+
+def _products(shared: tuple[Array, ...], x: Array) -> Array:
+    """The lower triangle of [d, 1] [d, 1]ᵀ, for d = x - shift, or d = W (x - shift - offset)."""
+    d, size = x - shared[0], x.shape[1] + 1
+    matrices = [d[:, None]] if len(shared) == 1 else [(d - shared[1])[:, None], *shared[2:]]
+    return run(_products_kernel, matrices, [], [(1, size * (size + 1) // 2)], size=1)[0][:, 0]
+
+
+def _unpacked(sums: Array, size: int) -> tuple[Array, Array, Array]:
+    """Σ w, Σ w d and Σ w d dᵀ."""
+    row, column = np.indices((size, size))
+    row, column = np.maximum(row, column), np.minimum(row, column)
+    return sums[:, -1], sums[:, -1 - size : -1], sums[:, row * (row + 1) // 2 + column]
 
 
 def _first_terms(shift: Array, x: Array) -> Array:
-    return jnp.concatenate([x - shift, jnp.ones_like(x[:, :1])], axis=1)
+    return jnp.pad(x - shift, ((0, 0), (0, 1)), constant_values=1)
 
 
-def _second_terms(full: bool, centre: tuple[Array, Array], x: Array) -> Array:
-    return _products(full, (x - centre[0]) - centre[1])
+def _squares(centre: tuple[Array, Array], x: Array) -> Array:
+    return ((x - centre[0]) - centre[1]) ** 2
 
 
-def _whitened_terms(shared: tuple[Array, Array, Array], x: Array) -> Array:
-    shift, offset, whitener = shared
-    return _products(True, (whitener * ((x - shift) - offset)[:, None]).sum(-1))
-
-
-def _factorise_kernel(route: Route, raw: Array) -> list[Array]:
-    zero = jnp.zeros_like(raw[:, :1])
-    root, _, sound = gram.factorise(route, raw, zero, zero)
-    return [root, sound.astype(raw.dtype)[:, None, None]]
+def _factorise_kernel(route: Route, *sums: Array) -> list[Array]:
+    root, _, sound = gram.factorise(route, *sums)
+    return [root, sound.astype(root.dtype)[:, None, None]]
 
 
 def _precondition_kernel(route: Route, raw: Array) -> list[Array]:
@@ -111,42 +127,53 @@ def _refine_kernel(route: Route, first: Array, white: Array, rank: Array) -> lis
     return [from_lanes(route, gram.ranked(route, rows, rank[:, 0, 0]))]
 
 
-def _factor(groups: Groups, x: Array, centre: tuple[Array, Array], raw: Array) -> Array:
+def _factor(
+    groups: Groups, x: Array, shift: Array, offset: Array, total: Array, raw: Array
+) -> Array:
     size = x.shape[1]
-    square = (size, size)
-    root, sound = run(_factorise_kernel, [raw], [], [square, (1, 1)], size=size)
-    finite = jnp.isfinite(raw).all((1, 2), keepdims=True)
+    square, sums = (size, size), [raw, total[:, None], offset[:, None]]
+    root, sound = run(_factorise_kernel, sums, [], [square, (1, 1)], size=size)
+    finite = jnp.isfinite(raw.trace(0, 1, 2))[:, None, None]
     rank = (groups.sizes - 1).astype(x.dtype)[:, None, None]
     failed = finite & (rank > 0) & ((sound == 0) | (rank < size))
 
+    def scatter_about(*shared: Array) -> Array:
+        return _unpacked(groups.sum(_products, (shift, offset, *shared), x), size)[2]
+
     def rewhitened() -> Array:
-        first, whitener = run(_precondition_kernel, [raw], [], [square, square], size=size)
-        white = groups.sum(_whitened_terms, (*centre, whitener), x).reshape(raw.shape)
-        return jnp.where(
-            failed, run(_refine_kernel, [first, white, rank], [], [square], size=size)[0], root
+        first, whitener = run(_precondition_kernel, [scatter_about()], [], [square] * 2, size=size)
+        better = run(
+            _refine_kernel, [first, scatter_about(whitener), rank], [], [square], size=size
         )
+        return jnp.where(failed, better[0], root)
 
     root = lax.cond(failed.any(), rewhitened, lambda: root)
     return jnp.where(finite, jnp.where(rank > 0, root, 0), jnp.nan)
 
 
+def _note_members(state: Any, _: None, labels: Array, fresh: Array) -> Any:
+    member, end = state
+    end = end + fresh.sum(dtype=jnp.int32)
+    numbers = end - len(labels) + jnp.arange(len(labels), dtype=jnp.int32)
+    return member.at[labels].set(numbers, mode="drop", wrap_negative_indices=False), end
+
+
 def scatter(groups: Groups, x: Array, *, full: bool) -> tuple[Array, Scatter]:
     """The total weight of each group, and what `scatter.scatter` would give for its rows."""
-    count, (rows, size) = len(groups.sizes), x.shape
-    member = (
-        jnp.zeros(count, jnp.int32)
-        .at[groups.labels]
-        .set(jnp.arange(rows, dtype=jnp.int32), mode="drop")
-    )
+    start = jnp.zeros_like(groups.sizes), jnp.zeros((), jnp.int32)
+    member, _ = fold(_note_members, routes.span(1), 0, start, None, groups.labels)
     shift = jnp.where(groups.sizes[:, None] > 0, lax.stop_gradient(x)[member], 0)
-    first = groups.sum(_first_terms, shift, x)
-    weight = first[:, -1]
-    centre = shift, first[:, :-1] / jnp.where(weight == 0, 1, weight)[:, None]
-    raw = groups.sum(partial(_second_terms, full), centre, x)
-    if not full:
+    if full:
+        weight, total, raw = _unpacked(groups.sum(_products, (shift,), x), x.shape[1])
+    else:
+        sums, raw = groups.sum(_first_terms, shift, x), None
+        weight, total = sums[:, -1], sums[:, :-1]
+    offset = total / jnp.where(weight == 0, 1, weight)[:, None]
+    if raw is None:
         return weight, Scatter(
-            *centre, jnp.where(raw == 0, 0, jnp.sqrt(jnp.where(raw == 0, 1, raw)))
+            shift, offset, rules.safe_root(groups.sum(_squares, (shift, offset), x))
         )
-    raw = raw.reshape(count, size, size)
-    root = _factor(*lax.stop_gradient((groups, x, centre, raw)))
-    return weight, Scatter(*centre, factor.known(root, raw))
+    root = _factor(*lax.stop_gradient((groups, x, shift, offset, total, raw)))
+    return weight, Scatter(
+        shift, offset, factor.known(root, raw - total[..., None] * offset[:, None])
+    )

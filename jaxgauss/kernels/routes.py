@@ -42,8 +42,12 @@ BLOCK_ROWS = 2048
 """Rows in one running sum. Longer datasets are summed in blocks, which keeps float32 accurate."""
 GROUP_RUN = 256
 """Rows in one running sum of a group, until the group has the square of that many."""
-ACCELERATOR_SPANS = 128
-"""How many times more rows of a long table an accelerator takes at once than a CPU."""
+SPAN_NUMBERS, ACCELERATOR_SPANS = 2**16, 1024
+"""Numbers in one step over a long table on a CPU, and how many times more an accelerator takes."""
+EM_SPANS, EM_ROWS = 8, 256
+"""A block of a mixture's rows is that many such steps, and has at least this many rows."""
+MIXTURE_NUMBERS = 2**22
+"""Above this many points × components × p, components are scored one after the other."""
 SHORT_DATASET = 32
 """Up to this many rows, rotations in the lanes beat a library QR per dataset."""
 INFORMATION_COUNT = 8
@@ -103,3 +107,9 @@ def _lanes(size: int, numbers: int, itemsize: int) -> int:
     if numbers < LONG_DATASET * size**2:
         lanes = min(lanes, max(TILE_NUMBERS // size**2, TILE_LANES))
     return lanes // VECTOR_LANES * VECTOR_LANES or lanes
+
+
+def span(width: int) -> int:
+    """Rows of a long table to take at once, if each gives rise to `width` numbers."""
+    rows = max(SPAN_NUMBERS // width, VECTOR_LANES)
+    return rows if jax.default_backend() == "cpu" else rows * ACCELERATOR_SPANS

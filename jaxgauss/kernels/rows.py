@@ -97,47 +97,55 @@ def _window(start: Array, span: int, count: int, axis: int) -> tuple[Callable[..
     return partial(cut, allow_negative_indices=False), jnp.arange(span) >= back
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def fold(step: Callable[..., Any], span: int, state: Any, shared: Any, table: Any) -> Any:
-    """`state = step(state, shared, rows, fresh)` for each `span` rows of the arrays in `table`.
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def fold(
+    step: Callable[..., Any], span: int, axis: int, state: Any, shared: Any, table: Any
+) -> Any:
+    """`state = step(state, shared, rows, fresh)` for each `span` rows along `axis` of `table`.
 
     `step` must ignore the rows that are not `fresh`.
     """
-    count = len(jax.tree.leaves(table)[0])
+    count = jax.tree.leaves(table)[0].shape[axis]
     if count <= span:
         return step(state, shared, table, jnp.ones(count, bool))
 
     def advance(index: Array, state: Any) -> Any:
-        cut, fresh = _window(index * span, span, count, 0)
+        cut, fresh = _window(index * span, span, count, axis)
         return step(state, shared, jax.tree.map(cut, table), fresh)
 
     return lax.fori_loop(0, -(-count // span), advance, state)
 
 
 @fold.defjvp
-def _fold_jvp(step: Callable[..., Any], span: int, primals: Any, tangents: Any) -> Any:
+def _fold_jvp(step: Callable[..., Any], span: int, axis: int, primals: Any, tangents: Any) -> Any:
     # The transpose of each slice above would be an array of the whole table's size. A scan over a
     # padded copy has none, and recomputing each step keeps its intermediates from piling up.
-    count = len(jax.tree.leaves(primals[2])[0])
+    count = jax.tree.leaves(primals[2])[0].shape[axis]
     span = min(span, count)
 
-    def split(a: Array, mode: str = "edge") -> Array:
-        widths = [(0, -count % span)] + [(0, 0)] * (a.ndim - 1)
-        return jnp.pad(a, widths, mode).reshape(-1, span, *a.shape[1:])
+    def split(a: Array) -> Array:
+        a = jnp.pad(a, [(0, -count % span * (i == axis)) for i in range(a.ndim)], "edge")
+        return jnp.moveaxis(a.reshape(*a.shape[:axis], -1, span, *a.shape[axis + 1 :]), axis, 0)
 
     def scanned(state: Any, shared: Any, table: Any) -> Any:
-        pieces = jax.tree.map(split, table), split(jnp.ones(count, bool), "constant")
+        fresh = jnp.arange(count + -count % span).reshape(-1, span) < count
+        pieces = jax.tree.map(split, table), fresh
         advance = jax.checkpoint(lambda state, piece: (step(state, shared, *piece), None))
         return lax.scan(advance, state, pieces)[0]
 
     return jax.jvp(scanned, primals, tangents)
 
 
+def cross_products(left: Array, right: Array, rows: Array) -> Array:
+    """left rightᵀ, where `rows` is rightᵀ."""
+    if left.shape[-2] > routes.SUMMED_GRAM_SIZE:
+        return matmul(left, rows)
+    return (left[..., None, :] * right[..., None, :, :]).sum(-1)
+
+
 def rows_gram(block: Array, columns: Array) -> Array:
     """blockᵀ block, where `columns` is blockᵀ."""
-    if block.shape[-1] > routes.SUMMED_GRAM_SIZE:
-        return matmul(columns, block)
-    return (columns[..., None, :] * columns[..., None, :, :]).sum(-1)
+    return cross_products(columns, columns, block)
 
 
 def block_sum(a: Array) -> Array:

@@ -1,0 +1,209 @@
+"""A batch of Gaussian mixtures."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgauss import checks
+from jaxgauss.distributions import batch
+from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.kernels import routes
+from jaxgauss.kernels.library import matmul
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Mixture:
+    """Σ weights[j] · components[j], over the last batch axis of `components`, of length k.
+
+    Methods take the arguments of their namesakes on `Gaussian`, and cost k times as much.
+    """
+
+    weights: Array
+    components: Gaussian
+
+    @classmethod
+    def from_weights(cls, weights: Any, components: Gaussian) -> "Mixture":
+        """`weights` (..., k) are scaled to add up to 1."""
+        if not isinstance(components, Gaussian) or not components.batch_shape:
+            raise TypeError(
+                f"components must be one Gaussian whose last batch axis is k, not {components!r}"
+            )
+        (weights,) = checks.as_floats(components.dtype, weights=weights)
+        weights = checks.as_vector("weights", weights, components.batch_shape[-1])
+        checks.batch_shape(weights=weights.shape[:-1], components=components.batch_shape[:-1])
+        mixture, invalid = _normalised(weights, components)
+        if not checks.is_traced(mixture):
+            checks.refuse("weights", {"are negative, not finite or all zero": invalid})
+        return mixture
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.weights.shape[:-1]
+
+    @property
+    def dim(self) -> int:
+        return self.components.dim
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.components.dtype
+
+    @property
+    def mean(self) -> Array:
+        return _moments(self, second=False)
+
+    @property
+    def cov(self) -> Array:
+        """The mean of the components' covariances, plus the covariance of their means."""
+        return _moments(self, second=True)
+
+    def log_prob(self, x: Any, *, observed: Any = None) -> Array:
+        x = checks.as_points(x, self)
+        return _log_prob(self, x, checks.as_mask(observed, x, self))
+
+    def score_samples(self, x: Any) -> Array:
+        return _log_prob(_with_row_axis(self), checks.as_datasets(x, self), None)
+
+    def responsibilities(self, x: Any, *, observed: Any = None) -> Array:
+        """The probability (..., k) that each component gave `x`, which broadcasts as in `log_prob`."""
+        x = checks.as_points(x, self)
+        return _responsibilities(self, x, checks.as_mask(observed, x, self))
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """Draws (*shape, *batch_shape, p), differentiable in the components but not the weights."""
+        return _sample(self, key, checks.sample_shape(shape))
+
+    def affine(self, A: Any, b: Any = 0) -> "Mixture":
+        matrix, offset = checks.as_floats(self.dtype, A=A, b=b)
+        checks.map_rows("A", matrix, self.dim)
+        offset = offset[..., None, :] if offset.ndim else offset
+        return _normalised(self.weights, self.components.affine(matrix[..., None, :, :], offset))[0]
+
+    def marginal(self, indices: Any) -> "Mixture":
+        return Mixture(self.weights, self.components.marginal(indices))
+
+    def condition(self, indices: Any, values: Any) -> "Mixture":
+        """Each component is conditioned, and reweighted by how well it explains `values`."""
+        given = checks.coordinates(indices, self.dim)
+        (values,) = checks.as_floats(self.dtype, values=values)
+        values = checks.as_vector("values", values, len(given), "; give one for each index")
+        components = self.components.condition(given, values[..., None, :])
+        weights = self.marginal(given).responsibilities(values) if given else self.weights
+        return _normalised(weights, components)[0]
+
+    def impute(self, x: Any) -> "Mixture":
+        x = checks.as_points(x, self)
+        weights = self.responsibilities(x, observed=~jnp.isnan(x))
+        return Mixture(weights, self.components.impute(x[..., None, :]))
+
+    def broadcast(self) -> "Mixture":
+        return Mixture(self.weights, self.components.broadcast())
+
+    def __getitem__(self, index: Any) -> "Mixture":
+        return batch.select(self, self.batch_shape, index)
+
+    def __repr__(self) -> str:
+        if not getattr(self.weights, "shape", ()):
+            return f"Mixture(weights={self.weights!r}, components={self.components!r})"
+        return (
+            f"Mixture({self.weights.shape[-1]} {self.components.structure.name},"
+            f" batch_shape={self.batch_shape}, dim={self.dim}, dtype={self.dtype})"
+        )
+
+
+@jax.jit
+def _normalised(weights: Array, components: Gaussian) -> tuple[Mixture, Array]:
+    total = weights.sum(-1, keepdims=True)
+    valid = (weights >= 0).all(-1, keepdims=True) & (total > 0) & (total < jnp.inf)
+    shape = np.broadcast_shapes(weights.shape, components.batch_shape)
+    components = batch.deepen(components, len(shape) - len(components.batch_shape))
+    components = Gaussian(batch.spread(components.mean, shape), components.structure)
+    weights = jnp.broadcast_to(jnp.where(valid, weights / total, jnp.nan), shape)
+    components = jax.tree.map(lambda leaf: leaf.astype(weights.dtype), components)
+    return Mixture(weights, components), ~valid[..., 0]
+
+
+@partial(jax.jit, static_argnames="second")
+def _moments(mixture: Mixture, second: bool) -> Array:
+    weights, means = mixture.weights[..., None], mixture.components.mean
+    means = jnp.where(weights == 0, jnp.nan_to_num(means), means)
+    first = lax.stop_gradient(jnp.take_along_axis(means, weights.argmax(-2)[..., None], -2))
+    # Measuring from one of the means keeps a coordinate on which they agree exact.
+    offset = (weights * (means - first)).sum(-2, keepdims=True)
+    if not second:
+        return (first + offset)[..., 0, :]
+    gaps = (means - first) - offset
+    return (weights[..., None] * mixture.components.cov).sum(-3) + matmul((weights * gaps).mT, gaps)
+
+
+@jax.jit
+def _with_row_axis(mixture: Mixture) -> Mixture:
+    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, len(mixture.batch_shape)), mixture)
+
+
+def _over_components(step: Callable[..., Any], state: Any, mixture: Mixture) -> Any:
+    """A scan of `step(state, index, component)`, so that only one is at work at a time."""
+    axis, count = len(mixture.batch_shape), mixture.weights.shape[-1]
+
+    def advance(state: Any, index: Array) -> Any:
+        pick = partial(lax.dynamic_index_in_dim, index=index, axis=axis, keepdims=False)
+        return step(state, index, jax.tree.map(pick, mixture.components))
+
+    return lax.scan(advance, state, jnp.arange(count))
+
+
+def _scores(mixture: Mixture, x: Array, observed: Array | None) -> Array:
+    shape = np.broadcast_shapes(x.shape[:-1], mixture.batch_shape)
+    if np.prod([*shape, mixture.weights.shape[-1], mixture.dim]) <= routes.MIXTURE_NUMBERS:
+        observed = None if observed is None else observed[..., None, :]
+        return mixture.components.log_prob(x[..., None, :], observed=observed)
+    _, scores = _over_components(
+        lambda *a: (None, a[2].log_prob(x, observed=observed)), None, mixture
+    )
+    return jnp.moveaxis(scores, 0, -1)
+
+
+def _terms(weights: Array, scores: Array) -> tuple[Array, Array]:
+    """weights · exp(scores - peak), and the peak. A weight of zero keeps its gradient."""
+    weights = jnp.broadcast_to(weights.astype(scores.dtype), scores.shape)
+    peak = lax.stop_gradient(jnp.where(weights == 0, -jnp.inf, scores)).max(-1, keepdims=True)
+    peak = jnp.where(peak == -jnp.inf, 0, peak)
+    unused = jnp.minimum(jnp.where(jnp.isnan(scores), -jnp.inf, scores) - peak, 80)
+    return weights * jnp.exp(jnp.where(weights == 0, unused, scores - peak)), peak[..., 0]
+
+
+@jax.jit
+def _log_prob(mixture: Mixture, x: Array, observed: Array | None) -> Array:
+    terms, peak = _terms(mixture.weights, _scores(mixture, x, observed))
+    return jnp.log(terms.sum(-1)) + peak
+
+
+@jax.jit
+def _responsibilities(mixture: Mixture, x: Array, observed: Array | None) -> Array:
+    terms, _ = _terms(mixture.weights, _scores(mixture, x, observed))
+    return terms / terms.sum(-1, keepdims=True)
+
+
+@partial(jax.jit, static_argnums=2)
+def _sample(mixture: Mixture, key: Array, shape: tuple[int, ...]) -> Array:
+    choice_key, noise_key = jax.random.split(key)
+    full = shape + mixture.batch_shape
+    edges = batch.deepen(jnp.cumsum(mixture.weights, -1), len(shape))
+    position = jax.random.uniform(choice_key, (*full, 1), mixture.dtype) * edges[..., -1:]
+    chosen = jnp.where(
+        jnp.isnan(position), -1, (edges[..., :-1] <= position).sum(-1, keepdims=True)
+    )
+
+    def step(draws: Array, index: Array, component: Gaussian) -> tuple[Array, None]:
+        return jnp.where(chosen == index, component.sample(noise_key, shape), draws), None
+
+    return _over_components(step, jnp.full((*full, mixture.dim), jnp.nan, mixture.dtype), mixture)[
+        0
+    ]

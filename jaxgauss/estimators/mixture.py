@@ -1,0 +1,207 @@
+"""Gaussian mixtures by EM, for each dataset in a batch."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from tqdm.auto import tqdm
+
+from jaxgauss import checks
+from jaxgauss.covariances import Diagonal, Full, Isotropic, check_dense
+from jaxgauss.distributions import batch as batches
+from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.distributions.mixture import Mixture
+from jaxgauss.estimators import inputs, iteration, mixture_start, summary
+from jaxgauss.estimators.estimate import first_cause, pooled, too_fine
+from jaxgauss.estimators.inputs import Data
+from jaxgauss.estimators.mixture_step import Form, Parameters, Rows, expect, step
+from jaxgauss.estimators.options import tolerance
+from jaxgauss.estimators.result import Fit, reported
+from jaxgauss.kernels.density import HALF_LOG_TWO_PI
+from jaxgauss.status import Status
+
+_bars: list[Any] = []
+
+
+def fit_mixture(
+    key: Array,
+    x: Any,
+    k: int,
+    *,
+    covariance: str = "full",
+    weights: Any = None,
+    init: Mixture | None = None,
+    restarts: int = 1,
+    max_iter: int = 5000,
+    tol: float | None = None,
+    missing: str = "flag",
+    progress: bool = False,
+) -> Fit:
+    """Fit a mixture of `k` Gaussians to each dataset in `x` (..., n, p). O(n k p²) a step.
+
+    Gradients are those of the converged fit, found with the memory of one step.
+
+    Args:
+        key: For the k-means++ starts.
+        x: As in `fit`, like `weights` and `missing`.
+        covariance: "full", "tied" (one for all components), "diagonal" or "isotropic".
+        init: A mixture to start from, in place of k-means.
+        restarts: How many starts to run. The likeliest fit that has not collapsed is kept.
+        max_iter: The most steps.
+        tol: A dataset stops once a step promises less than this in log-likelihood per row. The
+            default is 1e-8, or 1e-11 in float64. With 0 it takes exactly `max_iter` steps.
+        progress: Show a bar, in a direct call.
+    """
+    checks.option("covariance", covariance, ["full", "tied", "diagonal", "isotropic"])
+    checks.option("missing", missing, ["flag", "drop", "em"])
+    if init is not None and not isinstance(init, Mixture):
+        raise TypeError(
+            f"init must be a Mixture, not {type(init).__name__}; see Mixture.from_weights"
+        )
+    x, weights, dtype = inputs.table(x, weights)
+    k, restarts = checks.whole_number("k", k, 1), checks.whole_number("restarts", restarts, 1)
+    if covariance in ("full", "tied"):
+        check_dense(x.shape[-1])
+    shapes = {"x": x.shape[:-2], "weights": () if weights is None else weights.shape[:-1]}
+    if init is not None:
+        if (init.weights.shape[-1], init.dim, restarts) != (k, x.shape[-1], 1):
+            raise ValueError(
+                f"init must have k = {k} and p = {x.shape[-1]}, and restarts must be 1: {init}"
+            )
+        shapes["init"] = init.batch_shape
+    tol = tolerance(tol)
+    tol = (1e-8 if dtype == np.float32 else 1e-11) if tol is None else tol
+    settings = Form(covariance, missing == "em"), missing, k, restarts
+    limits = checks.whole_number("max_iter", max_iter, 0), tol**0.5, bool(progress)
+    data = inputs.rounded(x, weights, dtype)
+    with tqdm(unit=" steps", disable=not progress) as bar:
+        _bars.append(bar)
+        try:
+            return reported(_fit(key, data, init, checks.batch_shape(**shapes), *settings, *limits))
+        finally:
+            jax.effects_barrier()
+            _bars.remove(bar)
+
+
+def _report(running: Array) -> None:
+    for bar in _bars[-1:]:
+        bar.set_postfix(running=int(running), refresh=False)
+        bar.update()
+
+
+def _standardised(form: Form, x: Array, weights: Array | None) -> tuple[Rows, Array, Array]:
+    """The rows with their frame, and each column's observed weight and spread."""
+    values, counts = lax.stop_gradient((x, weights))
+    if form.holes and counts is not None:
+        own = jnp.where(jnp.isnan(values), 0, counts[..., None]).mT
+        moments = summary.of_rows(values.mT[..., None], own, None, full=False)
+        centre, root = moments.mean[..., 0], moments.root[..., 0]
+        seen = jnp.where(jnp.isnan(x), 0, jnp.asarray(weights)[..., None]).sum(1)
+    else:
+        moments = summary.of_rows(values, counts, None, full=False)
+        centre, root = moments.mean, moments.root
+        seen = moments.count if weights is None else weights.sum(1)
+        seen = jnp.broadcast_to(seen[:, None], centre.shape)
+    spread = scale = root / jnp.sqrt(lax.stop_gradient(seen))
+    if form.covariance == "isotropic":
+        scale = pooled(spread).spread()
+    scale = jnp.where(scale == 0, jnp.where(centre == 0, 1, abs(centre)), scale)
+    return Rows(x, weights, jnp.stack([centre, 1 / scale], axis=1)), seen, spread
+
+
+def _collapsed(parameters: Parameters) -> Array:
+    unused = parameters.weights < jnp.finfo(parameters.weights.dtype).eps ** 2
+    return parameters.at_floor().any((1, 2)) | unused.any(1)
+
+
+def _best(form: Form, outcome: iteration.Outcome, rows: Rows, restarts: int) -> iteration.Outcome:
+    likelihood = expect(form, outcome.parameters, lax.stop_gradient(rows), None).log_likelihood
+    likelihood = jnp.nan_to_num(likelihood, nan=-jnp.inf).reshape(-1, restarts)
+    bad = (_collapsed(outcome.parameters) | outcome.broken).reshape(-1, restarts)
+    best = jnp.where(bad & ~bad.all(1, keepdims=True), -jnp.inf, likelihood).argmax(1)
+    return jax.tree.map(lambda a: a[jnp.arange(len(best)) * restarts + best], outcome)
+
+
+@partial(jax.jit, static_argnums=range(3, 11))
+def _fit(
+    key: Array,
+    data: Data,
+    init: Mixture | None,
+    batch: tuple[int, ...],
+    form: Form,
+    missing: str,
+    count: int,
+    restarts: int,
+    max_iter: int,
+    tol: float,
+    progress: bool,
+) -> Fit:
+    def flat(tree: Any, core: int) -> Any:
+        def one(a: Array) -> Array:
+            own = a.shape[a.ndim - core :]
+            return jnp.broadcast_to(a, batch + own).reshape(math.prod(batch), *own)
+
+        return jax.tree.map(one, tree)
+
+    x, weights, origin = (
+        flat(data.x, 2),
+        flat(inputs.row_weights(data, missing), 1),
+        flat(data.origin, 1),
+    )
+    if x.shape[1] == 0:
+        x, weights = jnp.zeros((len(x), 1, x.shape[2]), x.dtype), jnp.zeros((len(x), 1), x.dtype)
+    rows, seen, spread = _standardised(form, x, weights)
+    centre, scale = rows.frame[:, 0] + (0 if origin is None else origin), 1 / rows.frame[:, 1]
+    if init is None:
+        start = mixture_start.by_k_means(form, key, lax.stop_gradient(rows), count, restarts)
+    else:
+        init = batches.deepen(init.broadcast(), len(batch) - len(init.batch_shape))
+        init = jax.tree.map(lambda a: flat(a.astype(x.dtype), a.ndim - len(batch)), init)
+        start = mixture_start.from_mixture(
+            form, init, rows._replace(frame=rows.frame.at[:, 0].set(centre))
+        )
+
+    outcome = iteration.iterate(
+        partial(step, form), start, rows, max_iter, tol, _report if progress else None
+    )
+    outcome = _best(form, outcome, rows, restarts) if restarts > 1 else outcome
+    found = iteration.implicit(partial(step, form), max_iter, outcome.parameters, rows)
+    likelihood = expect(form, found, rows, None).log_likelihood
+    likelihood = likelihood - (seen * (HALF_LOG_TWO_PI + jnp.log(scale))).sum(1)
+
+    empty = (seen == 0).any(1)
+    failed = empty | ~jnp.isfinite(spread).all(1)
+    causes = {
+        Status.EMPTY: empty,
+        Status.NON_FINITE: failed,
+        Status.COLLAPSED: _collapsed(found) | outcome.broken,
+        Status.LOW_PRECISION: too_fine(centre, spread).any(1),
+        Status.NOT_CONVERGED: ~outcome.converged,
+    }
+    total = jnp.full(len(x), x.shape[1], x.dtype) if weights is None else weights.sum(1)
+    model, likelihood = jax.tree.map(
+        lambda a: jnp.where(jnp.expand_dims(failed, range(1, a.ndim)), jnp.nan, a),
+        (_in_units(form, found, centre[:, None], scale[:, None]), likelihood),
+    )
+    size = x.shape[2]
+    each = {"full": size * (size + 1) // 2, "diagonal": size, "isotropic": 1}
+    spreads = each["full"] if form.covariance == "tied" else count * each[form.covariance]
+    parameters = spreads + count * (size + 1) - 1
+    fit = Fit(
+        model, first_cause(causes), total, likelihood, outcome.iterations, 0 * total, parameters
+    )
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), fit)
+
+
+def _in_units(form: Form, found: Parameters, centre: Array, scale: Array) -> Mixture:
+    if found.root.ndim == 4:
+        structure = Full(found.root * scale[..., None])
+    elif form.covariance == "diagonal":
+        structure = Diagonal(found.root * scale)
+    else:
+        structure = Isotropic((found.root * scale)[..., 0], scale.shape[-1])
+    return Mixture(found.weights, Gaussian(centre + scale * found.means, structure))
