@@ -72,7 +72,7 @@ class Mixture:
         return _log_prob(_with_row_axis(self), checks.as_datasets(x, self), None)
 
     def responsibilities(self, x: Any, *, observed: Any = None) -> Array:
-        """The probability (..., k) that each component gave `x`, which broadcasts as in `log_prob`."""
+        """The probability (..., k) that each component gave `x`. Broadcasts like `log_prob`."""
         x = checks.as_points(x, self)
         return _responsibilities(self, x, checks.as_mask(observed, x, self))
 

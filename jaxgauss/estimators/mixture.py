@@ -130,7 +130,7 @@ def _best(form: Form, outcome: iteration.Outcome, rows: Rows, restarts: int) -> 
 def _fit(
     key: Array,
     data: Data,
-    init: Mixture | None,
+    init: Any,
     batch: tuple[int, ...],
     form: Form,
     missing: str,

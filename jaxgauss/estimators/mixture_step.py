@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxgauss.covariances.base import embed_diagonal
 from jaxgauss.kernels import density, factor, responsibility, rules
-from jaxgauss.kernels.responsibility import Model, Sums
+from jaxgauss.kernels.em_blocks import Model, Sums
 
 
 class Parameters(NamedTuple):

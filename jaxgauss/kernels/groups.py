@@ -13,7 +13,7 @@ from jaxgauss.kernels import blocks, factor, gram, routes, rules
 from jaxgauss.kernels.layout import from_lanes, to_lanes
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Route
-from jaxgauss.kernels.rows import fold
+from jaxgauss.kernels.rows import fold, packed_index
 from jaxgauss.kernels.scatter import Scatter
 
 
@@ -98,9 +98,7 @@ def _products(shared: tuple[Array, ...], x: Array) -> Array:
 
 def _unpacked(sums: Array, size: int) -> tuple[Array, Array, Array]:
     """Σ w, Σ w d and Σ w d dᵀ."""
-    row, column = np.indices((size, size))
-    row, column = np.maximum(row, column), np.minimum(row, column)
-    return sums[:, -1], sums[:, -1 - size : -1], sums[:, row * (row + 1) // 2 + column]
+    return sums[:, -1], sums[:, -1 - size : -1], sums[:, packed_index(size)]
 
 
 def _first_terms(shift: Array, x: Array) -> Array:

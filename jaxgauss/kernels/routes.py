@@ -44,8 +44,10 @@ GROUP_RUN = 256
 """Rows in one running sum of a group, until the group has the square of that many."""
 SPAN_NUMBERS, ACCELERATOR_SPANS = 2**16, 1024
 """Numbers in one step over a long table on a CPU, and how many times more an accelerator takes."""
-EM_SPANS, EM_ROWS = 8, 256
+EM_SPANS, EM_ROWS = 16, 256
 """A block of a mixture's rows is that many such steps, and has at least this many rows."""
+EXPANDED_NUMBERS, EXPANDED_SIZE = 32, 48
+"""The least k × p, and the largest full order, at which EM forms products of a row's entries."""
 MIXTURE_NUMBERS = 2**22
 """Above this many points × components × p, components are scored one after the other."""
 SHORT_DATASET = 32

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxgauss.kernels import routes
@@ -146,6 +147,12 @@ def cross_products(left: Array, right: Array, rows: Array) -> Array:
 def rows_gram(block: Array, columns: Array) -> Array:
     """blockᵀ block, where `columns` is blockᵀ."""
     return cross_products(columns, columns, block)
+
+
+def packed_index(size: int) -> np.ndarray:
+    """Where each entry of a symmetric matrix lies in its lower triangle, taken row by row."""
+    row, column = np.sort(np.indices((size, size)), axis=0)[::-1]
+    return row * (row + 1) // 2 + column
 
 
 def block_sum(a: Array) -> Array:
