@@ -161,3 +161,12 @@ def test_a_failed_dataset_leaves_other_gradients_alone(rng):
     shift = np.zeros((8, 2))
     np.testing.assert_array_equal(gradient(shift, spoilt), gradient(shift, x))
     assert np.abs(gradient(shift, x)).min() > 0
+
+
+def test_a_masked_point_leaves_a_shared_gradient_alone():
+    x, g = (
+        np.array([[1, 2], [np.nan, 0], [3, 1]]),
+        lambda mean: jg.Gaussian.from_cov(mean, np.eye(2)),
+    )
+    gradient = jax.grad(lambda mean: jnp.nansum(g(mean).log_prob(x)))(np.zeros(2))
+    np.testing.assert_allclose(gradient, [4, 3])

@@ -170,3 +170,8 @@ def test_error(call, words):
 def test_a_negative_variance_is_nan_alone_under_jit():
     g = jax.jit(Gaussian.diagonal)(np.zeros(2), np.array([[1.0, 1], [1, -1]]))
     assert_array_equal(g.variance, [[1, 1], [np.nan, np.nan]])
+
+
+def test_with_jit_disabled():
+    with jax.disable_jit():
+        assert_allclose(jg.logpdf([0, 0], [0, 0], np.eye(2)), -np.log(2 * np.pi), rtol=1e-6)

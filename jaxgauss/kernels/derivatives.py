@@ -43,12 +43,21 @@ class Pullback:
     linear: tuple[int, ...]
     inputs: tuple[Result, ...]
     outputs: tuple[Result, ...]
+    ranks: tuple[int, ...]
+    """Of the other operands."""
 
     def __call__(self, route: Route, *tiles: Array) -> Sequence[Array]:
         known, cotangents = tiles[: -len(self.outputs)], tiles[-len(self.outputs) :]
         lanes, dtype = len(tiles[0]), tiles[0].dtype
         by_point = [c for c, out in zip(cotangents, self.outputs, strict=True) if out.per_point]
         count = max((c.shape[1] for c in by_point), default=1)
+        if count > 1:
+            # A bad point that the caller masked out must not spoil the matrices that it shares.
+            unused = jnp.stack([(c == 0).all(2, keepdims=True) for c in by_point]).all(0)
+            known = [
+                jnp.where(unused & ~jnp.isfinite(a), 0, a) if rank == 1 and a.shape[1] > 1 else a
+                for a, rank in zip(known, self.ranks, strict=True)
+            ]
 
         def evaluate(*linear: Array) -> list[Array]:
             operands = list(known)

@@ -15,11 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxgauss.kernels import tiling
+from jaxgauss.kernels import devices
 from jaxgauss.kernels.derivatives import Pullback, Pushforward
 from jaxgauss.kernels.tiling import Call, Result
 
@@ -72,23 +71,17 @@ def run(
         size=size,
         streams=streams,
     )
-    return _kernel.bind(*operands, call=call)
+    return _kernel.bind(*devices.varying_alike(operands), call=call)
 
 
 @partial(jax.jit, static_argnames="call")
-def _evaluate(*operands: Array, call: Call) -> Sequence[Array]:
+def _compiled(*operands: Array, call: Call) -> Sequence[Array]:
     return _kernel.bind(*operands, call=call)
 
 
-def _abstract(*operands: Any, call: Call) -> list[Any]:
-    dtype = operands[0].dtype
-    return [ShapedArray(shape, dtype) for shape in call.result_shapes(operands)]
-
-
-def _lower(ctx: Any, *operands: Any, call: Call, platform: str) -> Any:
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
-    feed = partial(tiling.feed, call, platform, devices)
-    return mlir.lower_fun(feed, multiple_results=True)(ctx, *operands)
+def _evaluate(*operands: Array, call: Call) -> Sequence[Array]:
+    with jax.disable_jit(False):
+        return _compiled(*operands, call=call)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> Any:
@@ -124,14 +117,15 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Array | None]:
     linear = {i: a.aval for i, a in enumerate(operands) if ad.is_undefined_primal(a)}
     known = [i for i in range(len(operands)) if i not in linear]
+    ranks = tuple(call.ranks[i] for i in known)
     results = tuple(
         Result(aval.shape[-call.ranks[i] :], per_point=call.varies_by_point(aval.shape))
         for i, aval in linear.items()
     )
     derived = replace(
         call,
-        kernel=Pullback(call.kernel, tuple(linear), results, call.results),
-        ranks=(*(call.ranks[i] for i in known), *(len(result.shape) for result in call.results)),
+        kernel=Pullback(call.kernel, tuple(linear), results, call.results, ranks),
+        ranks=(*ranks, *(len(result.shape) for result in call.results)),
         results=results,
         sums_points=True,
     )
@@ -148,9 +142,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Ar
 _kernel = Primitive("jaxgauss_kernel")
 _kernel.multiple_results = True
 _kernel.def_impl(_evaluate)
-_kernel.def_abstract_eval(_abstract)
-mlir.register_lowering(_kernel, partial(_lower, platform="accelerator"))
-mlir.register_lowering(_kernel, partial(_lower, platform="cpu"), platform="cpu")
+_kernel.def_abstract_eval(devices.result_types)
+mlir.register_lowering(_kernel, partial(devices.lower, _kernel.bind, platform="accelerator"))
+mlir.register_lowering(
+    _kernel, partial(devices.lower, _kernel.bind, platform="cpu"), platform="cpu"
+)
 batching.primitive_batchers[_kernel] = _batch
 ad.primitive_jvps[_kernel] = _jvp
 ad.primitive_transposes[_kernel] = _transpose
