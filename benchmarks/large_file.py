@@ -37,9 +37,8 @@ def main() -> None:
         start = time.perf_counter()
         cov = np.asarray(jg.fit_stream(chunks()).model.cov)
     error = abs(cov - np.cov(block.T, ddof=0, dtype=float)).max()
-    print(
-        f"{x.nbytes / 1e9:.1f} GB in {time.perf_counter() - start:.1f} s; covariance error {error:.1e}"
-    )
+    seconds = time.perf_counter() - start
+    print(f"{x.nbytes / 1e9:.1f} GB in {seconds:.1f} s; covariance error {error:.1e}")
     print(f"the whole process peaked at {max(sizes) / 1e9:.2f} GB")
 
 

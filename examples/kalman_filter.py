@@ -15,8 +15,9 @@ def log_likelihood(step_variance: float) -> jax.Array:
     drift = jg.LinearGaussian([[1]], jg.Gaussian.isotropic([0], step_variance))
     sensor = jg.LinearGaussian([[1]], jg.Gaussian.isotropic([0], 1))
 
-    def step(state: jg.Gaussian, z: jax.Array) -> jg.Posterior:
-        return sensor.posterior(drift.predict(state), z)
+    def step(state: jg.Gaussian, z: jax.Array) -> tuple[jg.Gaussian, jax.Array]:
+        state, log_evidence = sensor.posterior(drift.predict(state), z)
+        return state, log_evidence
 
     # All series share one covariance, which is therefore updated only once in each step.
     start = jg.Gaussian.from_cov(np.zeros((1000, 1)), [[1e-2]])

@@ -10,6 +10,7 @@ from jaxgauss.kernels.routes import Arithmetic, Route
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
+MAIN_JOB = ["logpdf", "score_samples", "condition", "posterior", "fit"]
 ROUTES = {
     "scalar": Route(Arithmetic.SCALAR, tiled=False),
     "lanes": Route(Arithmetic.LANES, tiled=True),
@@ -66,8 +67,13 @@ def compilations():
 def pytest_collection_modifyitems(items):
     """Compiling is most of the suite's time, so a grid runs whole only with `-m exhaustive`."""
     for item in items:
-        chosen = getattr(item, "callspec", None)
-        chosen = chosen.params if chosen else {}
-        float64 = chosen.get("dtype") is np.float64 and item.path.stem != "test_reference_data"
-        if float64 or (chosen.get("route") == "scalar" and item.originalname != "test_route"):
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        rare = [
+            chosen.get("dtype") is np.float64 and item.path.stem != "test_reference_data",
+            chosen.get("route") == "scalar",
+            chosen.get("structure") in ("isotropic", "low_rank"),
+            chosen.get("covariance") in ("isotropic", "tied"),
+            item.path.stem == "test_derivatives" and chosen.get("name", "fit") not in MAIN_JOB,
+        ]
+        if any(rare):
             item.add_marker("exhaustive")

@@ -28,6 +28,7 @@ def test_main_job_refuses_too_few_samples(capsys):
     assert "--samples must be above --dim" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_benchmark_compares_and_writes_json(tmp_path):
     path = tmp_path / "figures.json"
     command = [sys.executable, "-m", "benchmarks", "--repeats", "1", "--json", path]

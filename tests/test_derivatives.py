@@ -79,6 +79,7 @@ def test_first_with_structure(rng, name, structure):
         ("posterior", "diagonal", {"seen": routes.MANY_OBSERVATIONS + 1}),
     ],
 )
+@pytest.mark.exhaustive
 def test_first_beyond_a_threshold(rng, name, structure, options):
     check(FIRST[1:], *along_a_line(rng, name, structure, problem(rng, (2,), 2, **options)))
 

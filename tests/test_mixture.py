@@ -109,6 +109,7 @@ def test_step_for_step_with_scikit_learn(x64, rng, key, covariance, size):
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.exhaustive
 def test_the_likelihood_never_falls_and_is_that_of_the_observed_entries(x64, rng, key, covariance):
     x = holey(rng, (), 90, 2) + 3 * (np.arange(90) % 2)[:, None]
     model, values = Mixture.from_weights([1, 1], Gaussian.isotropic(np.eye(2), 1)), []
@@ -121,6 +122,7 @@ def test_the_likelihood_never_falls_and_is_that_of_the_observed_entries(x64, rng
     assert_allclose(values[-1], model.log_prob(x, observed=~np.isnan(x)).sum(), rtol=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_one_component_with_holes_is_the_plain_estimate(rng, key):
     x = holey(rng, (), 60, 3)
     assert_allclose(
@@ -174,6 +176,7 @@ def test_each_dataset_of_a_ragged_batch_converges_as_it_would_alone(rng, key, ca
     assert_allclose(fit.bic[33], alone.bic, rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_restarts_prefer_a_fit_that_has_not_collapsed(rng, key):
     x = np.float32(clusters(rng, (60,), 30, 2, 3))
     once, often = (quiet_fit(key, x, 3, restarts=restarts) for restarts in (1, 8))
@@ -196,6 +199,7 @@ def test_gradients_against_finite_differences(x64, rng, key, covariance):
     assert_allclose(both(0.0)[1], (both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_memory_grows_with_neither_components_nor_steps(key):
     def memory(count, steps):
         def likelihood(x):

@@ -147,6 +147,7 @@ def test_collinear_and_singular_groups(rng):
         {"missing": "em", "mean": 1},
     ],
 )
+@pytest.mark.exhaustive
 def test_groups_take_the_options_of_fit(rng, options):
     x, weights = rng.standard_normal((3, 30, 2)) * [1, 3], rng.uniform(0, 2, (3, 30))
     x[:, 4, 1] = np.nan if "missing" in options else 0

@@ -35,6 +35,7 @@ def test_shrinkage_agrees_with_scikit_learn(rng, rows, shrinkage):
 
 
 @pytest.mark.parametrize(("rows", "size"), [(200, 8), (20, 60)])
+@pytest.mark.exhaustive
 def test_factor_analysis_reaches_the_likelihood_of_scikit_learn(rng, rows, size):
     x, scale = factor_data(rng, rows, size, 2), 10.0 ** rng.uniform(-3, 3, size)
     fit = jg.fit(x * scale, covariance="low_rank", rank=2)
@@ -56,6 +57,7 @@ def test_factor_analysis_converges_where_a_noise_variance_goes_to_zero(rng):
     assert fit.iterations < 200
 
 
+@pytest.mark.exhaustive
 def test_gradient_through_factor_analysis(x64, rng):
     x, line = factor_data(rng, 100, 5, 1), rng.standard_normal((100, 5))
 
@@ -83,6 +85,7 @@ def test_low_rank_without_noise_in_some_coordinates(rng):
     assert np.isnan(values[1])
 
 
+@pytest.mark.exhaustive
 def test_a_hundred_thousand_dimensions(rng):
     size, rank = 10**5, 16
     loadings, variance = (
