@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import blocks, gram, lanes, routes, rules
-from jaxgauss.kernels.layout import from_lanes, to_lanes, transposed
+from jaxgauss.kernels.layout import fenced, from_lanes, to_lanes, transposed
 from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.repair import repaired
@@ -77,7 +77,7 @@ def _rewhitened(route: Route, kind: Kind, rows: Rows, rough: Array) -> Array:
 def _start(route: Route, kind: Kind, x: Array, weights: Array | None) -> tuple[Array, Rows]:
     """A shift near the mean, and the rows less that shift."""
     zero, scale = jnp.zeros_like(x[:, :1]), None if weights is None else lax.sqrt(weights)
-    shift = rough_mean(x, weights) if kind == "centred" else zero
+    shift = fenced(rough_mean(x, weights)) if kind == "centred" else zero
     if route.tiled and x.nbytes <= routes.TILE_BYTES:
         # The tile is copied out of the batch in any case, so the shift comes free.
         return shift, Rows(lax.optimization_barrier(x - shift), zero, zero, scale)
