@@ -70,7 +70,9 @@ def pytest_collection_modifyitems(items):
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
         rare = [
             chosen.get("dtype") is np.float64 and item.path.stem != "test_reference_data",
-            chosen.get("route") == "scalar",
+            chosen.get("route") in ("scalar", "library"),
+            "page" in chosen and chosen["page"].name != "README.md",
+            item.path.stem in ("test_thresholds", "test_sharding"),
             chosen.get("structure") in ("isotropic", "low_rank"),
             chosen.get("covariance") in ("isotropic", "tied"),
             item.path.stem == "test_derivatives" and chosen.get("name", "fit") not in MAIN_JOB,

@@ -39,13 +39,7 @@ def check(kind):
         np.testing.assert_allclose(shared_gradient(sharded), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "explicit",
-        *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in ["auto", "manual"]),
-    ],
-)
+@pytest.mark.parametrize("kind", ["explicit", "auto", "manual"])
 def test_datasets_stay_on_their_devices(kind, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     assert subprocess.run([sys.executable, __file__, kind], check=False).returncode == 0

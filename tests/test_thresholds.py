@@ -15,7 +15,6 @@ def sides(threshold):
 
 @pytest.mark.parametrize("size", sides(routes.LANES_SIZE["cpu"]))
 @pytest.mark.parametrize("name", ["logpdf", "condition"])
-@pytest.mark.exhaustive
 def test_order_at_which_the_library_takes_over(rng, name, size):
     conform(name, "full", problem(rng, (9,), size, dtype=np.float32))
 
@@ -54,6 +53,5 @@ def test_principal_axes(rng, size):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.exhaustive
 def test_several_tiles_and_a_remainder(rng, name):
     conform(name, "full", problem(rng, (1499,), 6, rows=200, dtype=np.float32))
