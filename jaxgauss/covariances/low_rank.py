@@ -32,7 +32,7 @@ class LowRank(Covariance):
 
     def _core(self) -> tuple[Array, Array]:
         """V = loadings / scale, and the factor C of I + VᵀV."""
-        scaled = self.loadings / jnp.where(self.scale == 0, 1, self.scale)[..., None]
+        scaled = self.loadings / rules.nonzero(self.scale)[..., None]
         eye = jnp.broadcast_to(self._identity(), (*scaled.shape[:-2], *(scaled.shape[-1],) * 2))
         return scaled, row_factor(jnp.concatenate([scaled, eye], axis=-2), definite=True)
 

@@ -28,6 +28,25 @@ def spread(leaf: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(leaf, shape + leaf.shape[len(shape) :])
 
 
+def flatten(tree: Tree, shape: tuple[int, ...], core: int) -> Tree:
+    """`tree` spread over the batch `shape` as one axis. Each leaf keeps its last `core` axes."""
+
+    def one(leaf: Array) -> Array:
+        own = leaf.shape[leaf.ndim - core :]
+        return jnp.broadcast_to(leaf, shape + own).reshape(math.prod(shape), *own)
+
+    return jax.tree.map(one, tree)
+
+
+def where(mask: Array, chosen: Tree, other: Tree) -> Tree:
+    """`chosen` at the batch positions where `mask` is true, and `other` at the rest."""
+
+    def one(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(mask, range(mask.ndim, a.ndim)), a, b)
+
+    return jax.tree.map(one, chosen, other)
+
+
 def select(tree: Tree, shape: tuple[int, ...], index: Any) -> Tree:
     """tree[index] on the batch axes. A leaf that the whole batch shares stays shared."""
     parts = index if isinstance(index, tuple) else (index,)

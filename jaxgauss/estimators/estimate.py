@@ -20,7 +20,7 @@ from jaxgauss.status import Status
 def pooled(spread: Array, shares: Array | None = None) -> Isotropic:
     """The root of the mean square, or of the mean weighted by `shares`, with no overflow."""
     peak = lax.stop_gradient(spread).max(-1)
-    squares = (spread / jnp.where(peak == 0, 1, peak)[..., None]) ** 2
+    squares = (spread / rules.nonzero(peak)[..., None]) ** 2
     mean = squares.mean(-1) if shares is None else (squares * shares).sum(-1)
     return Isotropic(peak * safe_root(mean), spread.shape[-1])
 

@@ -46,7 +46,7 @@ def factor_analysis(
     """For the sample covariance root rootᵀ, with `root` (..., p, m). O(p m²) a step."""
     *batch, size, width = root.shape
     spread = safe_root((root**2).sum(-1, keepdims=True))
-    unit = (root / jnp.where(spread == 0, 1, spread)).reshape(-1, size, width)
+    unit = (root / rules.nonzero(spread)).reshape(-1, size, width)
     unit = jnp.pad(unit, ((0, 0), (0, 0), (0, max(rank - width, 0))))
     start = jnp.full(unit.shape[:2], -0.7, root.dtype)
     outcome = fixed_point(partial(_step, rank), start, unit, max_iter, tol)

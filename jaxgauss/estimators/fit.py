@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgauss.distributions.batch import flatten
 from jaxgauss.estimators import inputs, shrinkage, summary
 from jaxgauss.estimators.estimate import estimate
 from jaxgauss.estimators.inputs import Data
@@ -105,11 +106,9 @@ def _as_groups(data: Data, options: Options) -> Fit:
     known = () if options.mean is None else options.mean[0].shape[:-1]
     batch = np.broadcast_shapes(data.weights.shape[:-1], known)
 
-    def flat(tree: Any, *core: int) -> Any:
-        return jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, *core)).reshape(-1, *core), tree)
-
     labels = jnp.arange(math.prod(batch) * count) // count
-    groups = Groups.of(labels, flat(data.weights, count).ravel(), math.prod(batch))
-    x, options = flat(data.x, count, size), replace(options, mean=flat(options.mean, size))
-    result = fit_incomplete(groups, x.reshape(-1, size), flat(data.origin, size), options)
+    groups = Groups.of(labels, flatten(data.weights, batch, 1).ravel(), math.prod(batch))
+    mean = jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, size)), options.mean)
+    x, options = flatten(data.x, batch, 2), replace(options, mean=flatten(mean, batch, 1))
+    result = fit_incomplete(groups, x.reshape(-1, size), flatten(data.origin, batch, 1), options)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), result)

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxgauss.distributions import batch
+
 Step = Callable[[Any, Any, Array | None], tuple[Any, Array]]
 """Its last argument says which problems are still running. It may skip the others.
 
@@ -28,13 +30,6 @@ class Outcome(NamedTuple):
     converged: Array
     broken: Array
     """A step gave NaN, and the parameters are those from before it."""
-
-
-def _where(mask: Array, new: Any, old: Any) -> Any:
-    def select(a: Array, b: Array) -> Array:
-        return jnp.where(jnp.expand_dims(mask, range(1, a.ndim)), a, b)
-
-    return jax.tree.map(select, new, old)
 
 
 def largest(tree: Any) -> Array:
@@ -74,7 +69,7 @@ def iterate(
         if report is not None:
             jax.debug.callback(report, active.sum())
         outcome = Outcome(
-            _where(moved, proposed, outcome.parameters),
+            batch.where(moved, proposed, outcome.parameters),
             outcome.iterations + moved.astype(jnp.int32),
             outcome.converged | (moved & done & (enough > 0)),
             outcome.broken | (active & ~moved),

@@ -35,7 +35,7 @@ def _columns(groups: Groups, x: Array, known: Any) -> tuple[Array, tuple[Array, 
         peaks = peaks.at[groups.labels].max(entries, mode="drop")
         shift = jnp.where(peaks == -jnp.inf, 0, peaks)
         seen, total, _ = jnp.split(groups.sum(_column_terms, (shift, 0 * shift), x), 3, axis=1)
-        known = shift, total / jnp.where(seen == 0, 1, seen)
+        known = shift, total / rules.nonzero(seen)
     seen, _, squares = jnp.split(groups.sum(_column_terms, known, x), 3, axis=1)
     return seen, known, squares
 
@@ -88,14 +88,14 @@ def fit_incomplete(groups: Groups, x: Array, origin: Array | None, options: Opti
     volume = -total * jnp.log(share)
 
     if options.covariance == "isotropic":
-        scale = pooled(spread, seen / jnp.where(total == 0, 1, total)[:, None]).scale
+        scale = pooled(spread, seen / rules.nonzero(total)[:, None]).scale
         spread = jnp.broadcast_to(scale[:, None], spread.shape)
         structure = pooled(spread * jnp.where(nothing, jnp.nan, 1 / jnp.sqrt(share))[:, None])
     else:
         structure = Diagonal(spread * invented)
     volume = volume + 2 * (seen * rules.logarithm(jnp.where(never, 1, spread))).sum(1)
     if options.covariance == "full":
-        data = groups, x, centre, spread, jnp.where(count == 0, 1, count)
+        data = groups, x, centre, spread, rules.nonzero(count)
         start = jnp.zeros_like(spread), embed_diagonal(jnp.ones_like(spread))
         step = partial(_step, known is not None)
         outcome = fixed_point(step, start, data, options.max_iter, options.tol)

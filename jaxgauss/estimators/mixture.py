@@ -1,6 +1,5 @@
 """Gaussian mixtures by EM, for each dataset in a batch."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -140,18 +139,8 @@ def _fit(
     tol: float,
     progress: bool,
 ) -> Fit:
-    def flat(tree: Any, core: int) -> Any:
-        def one(a: Array) -> Array:
-            own = a.shape[a.ndim - core :]
-            return jnp.broadcast_to(a, batch + own).reshape(math.prod(batch), *own)
-
-        return jax.tree.map(one, tree)
-
-    x, weights, origin = (
-        flat(data.x, 2),
-        flat(inputs.row_weights(data, missing), 1),
-        flat(data.origin, 1),
-    )
+    x, origin = batches.flatten(data.x, batch, 2), batches.flatten(data.origin, batch, 1)
+    weights = batches.flatten(inputs.row_weights(data, missing), batch, 1)
     if x.shape[1] == 0:
         x, weights = jnp.zeros((len(x), 1, x.shape[2]), x.dtype), jnp.zeros((len(x), 1), x.dtype)
     rows, seen, spread = _standardised(form, x, weights)
@@ -160,7 +149,9 @@ def _fit(
         start = mixture_start.by_k_means(form, key, lax.stop_gradient(rows), count, restarts)
     else:
         init = batches.deepen(init.broadcast(), len(batch) - len(init.batch_shape))
-        init = jax.tree.map(lambda a: flat(a.astype(x.dtype), a.ndim - len(batch)), init)
+        init = jax.tree.map(
+            lambda a: batches.flatten(a.astype(x.dtype), batch, a.ndim - len(batch)), init
+        )
         start = mixture_start.from_mixture(
             form, init, rows._replace(frame=rows.frame.at[:, 0].set(centre))
         )

@@ -5,15 +5,15 @@ from jax import Array
 
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic
 from jaxgauss.covariances.base import embed_diagonal
-from jaxgauss.kernels import ridge
+from jaxgauss.kernels import ridge, rules
 from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.rules import safe_root
 
 
 def mean_variance(root: Array, count: Array) -> Array:
     """μ, from a factor of the scatter. 1 in place of 0, to divide by."""
-    level = (root**2).sum(-1).mean(-1) / jnp.where(count == 0, 1, count)
-    return jnp.where(level == 0, 1, level)
+    level = (root**2).sum(-1).mean(-1) / rules.nonzero(count)
+    return rules.nonzero(level)
 
 
 def intensity(rule: str, root: Array, count: Array, fourth: Array | None) -> Array:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgauss.distributions.batch import deepen, spread
+from jaxgauss.distributions.batch import deepen, spread, where
+from jaxgauss.kernels import rules
 from jaxgauss.kernels.merge import two_sum, widened
 from jaxgauss.kernels.rules import safe_root
 from jaxgauss.kernels.scatter import Scatter, scatter
@@ -70,16 +71,13 @@ def _widened(summary: Summary, column: Array, root: Array | None = None) -> Summ
 
 def merged(a: Summary, b: Summary) -> Summary:
     a = a.broadcast(b.count.shape)
-    b, swap = b.broadcast(a.count.shape), b.broadcast(a.count.shape).count > a.count
-
-    def pick(one: Array, other: Array) -> Array:
-        return jnp.where(jnp.expand_dims(swap, range(swap.ndim, one.ndim)), other, one)
-
+    b = b.broadcast(a.count.shape)
+    swap = b.count > a.count
     # The smaller part is added to the larger, as a correction that can be computed exactly.
-    a, b = jax.tree.map(pick, a, b), jax.tree.map(pick, b, a)
+    a, b = where(swap, b, a), where(swap, a, b)
     count, lost = two_sum(a.count, b.count)
     count, count_error = two_sum(count, lost + a.count_error + b.count_error)
-    share = (b.count / jnp.where(count == 0, 1, count))[..., None]
+    share = (b.count / rules.nonzero(count))[..., None]
     gap = jnp.where(share == 0, 0, (b.mean - a.mean) + (b.mean_error - a.mean_error))
     mean, mean_error = two_sum(a.mean, share * gap + a.mean_error)
     moved = a._replace(count=count, count_error=count_error, mean=mean, mean_error=mean_error)

@@ -53,20 +53,16 @@ def expanded_sums(route: Route, full: bool, model: Model, rows: Any) -> Sums:
         second = (raw[..., :size] - model.means * (total + first)) * model.whitener**2
         first = first * model.whitener
         return Sums(
-            mass, first, jnp.maximum(second, first**2 / _positive(mass) + visible), likelihood
+            mass, first, jnp.maximum(second, first**2 / rules.nonzero(mass) + visible), likelihood
         )
     half = matmul(affine, raw[..., packed_index(size + 1)])
     first, second = half[..., -1], matmul(half, affine.mT)
     eye = jnp.eye(size, dtype=raw.dtype)[None, None]
-    spread = second - first[..., None] * (first / _positive(mass))[:, :, None]
+    spread = second - first[..., None] * (first / rules.nonzero(mass))[:, :, None]
     pivots = jnp.linalg.diagonal(_factor_of(spread - visible[..., None] * eye))
     unseen = jnp.isnan(pivots).any(-1)[..., None, None]
     second = second + jnp.where(unseen, visible[..., None] * eye, 0)
     return Sums(mass, first, second.reshape(model.whitener.shape), likelihood)
-
-
-def _positive(mass: Array) -> Array:
-    return jnp.where(mass == 0, 1, mass)
 
 
 def _factor_of(matrix: Array) -> Array:

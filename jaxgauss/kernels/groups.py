@@ -166,7 +166,7 @@ def scatter(groups: Groups, x: Array, *, full: bool) -> tuple[Array, Scatter]:
     else:
         sums, raw = groups.sum(_first_terms, shift, x), None
         weight, total = sums[:, -1], sums[:, :-1]
-    offset = total / jnp.where(weight == 0, 1, weight)[:, None]
+    offset = total / rules.nonzero(weight)[:, None]
     if raw is None:
         return weight, Scatter(
             shift, offset, rules.safe_root(groups.sum(_squares, (shift, offset), x))

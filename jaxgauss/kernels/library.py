@@ -44,7 +44,7 @@ def solve(lower: Array, right: Array) -> Array:
 def triangularise(matrix: Array, floor: Array) -> Array:
     tall, peaks = _first(matrix).mT, rules.row_peak(matrix.swapaxes(0, 1))
     # Reflections keep a small row's digits only if the large rows come first.
-    weight = abs(tall / jnp.where(peaks == 0, 1, peaks).T[:, None]).sum(2)
+    weight = abs(tall / rules.nonzero(peaks).T[:, None]).sum(2)
     order = jnp.argsort(weight, axis=1, descending=True)
     upper = jnp.linalg.qr(jnp.take_along_axis(tall, order[..., None], axis=1), mode="r")
     pivots = upper.diagonal(0, 1, 2)

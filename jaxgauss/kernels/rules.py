@@ -60,14 +60,19 @@ def pivot_scale(pivot: Array, variance: Array) -> Array:
     return lax.rsqrt(jnp.where(pivot > rounding(pivot) * variance, pivot, jnp.nan))
 
 
+def nonzero(a: Array) -> Array:
+    """1 in place of 0, to divide by."""
+    return jnp.where(a == 0, 1, a)
+
+
 def safe_root(a: Array) -> Array:
     """sqrt(a), with its slope at zero taken as zero."""
-    return jnp.where(a == 0, 0, jnp.sqrt(jnp.where(a == 0, 1, a)))
+    return jnp.where(a == 0, 0, jnp.sqrt(nonzero(a)))
 
 
 def logarithm(a: Array) -> Array:
     """ln a, with a slope of zero at zero, where a masked cotangent would otherwise become NaN."""
-    return jnp.where(a == 0, -jnp.inf, jnp.log(jnp.where(a == 0, 1, a)))
+    return jnp.where(a == 0, -jnp.inf, jnp.log(nonzero(a)))
 
 
 def rotation_scale(peak: Array, floor: Array) -> Array:

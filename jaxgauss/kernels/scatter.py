@@ -86,7 +86,7 @@ def _start(route: Route, kind: Kind, x: Array, weights: Array | None) -> tuple[A
 
 def _divisor(x: Array, weights: Array | None) -> Array:
     count = jnp.full_like(x[:, :1, :1], x.shape[1]) if weights is None else weights.sum(1)[:, None]
-    return jnp.where(count == 0, 1, count)
+    return rules.nonzero(count)
 
 
 def _full(route: Route, kind: Kind, x: Array, weights: Array | None) -> Scatter:
