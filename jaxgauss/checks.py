@@ -1,6 +1,6 @@
 """Turning what users pass into arrays, and saying clearly what is wrong with it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
+from jax.experimental import multihost_utils
 
 _SHOWN = 5
 
@@ -195,6 +196,28 @@ def coordinates(indices: Any, size: int) -> tuple[int, ...]:
     return chosen
 
 
+def axis_names(axis_name: Any) -> tuple[Hashable, ...]:
+    """The mapped axes that `axis_name` names, which must be those of an enclosing map."""
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if axis_name is None:
+        return ()
+    try:
+        jax.lax.axis_size(names)
+    except NameError:
+        raise ValueError(
+            f"axis_name {axis_name!r} is not an axis of an enclosing shard_map or vmap;"
+            " outside them, sharded rows need no axis_name"
+        ) from None
+    return names
+
+
+def fetched(array: Any) -> np.ndarray:
+    """`array` on this host, even if other hosts hold parts of it."""
+    if isinstance(array, Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+        return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+    return np.asarray(array)
+
+
 def positions(mask: Any) -> str:
     """Words for where `mask` is true, such as " at batch positions 1, 4". Empty without a batch."""
     mask = np.asarray(mask)
@@ -212,7 +235,7 @@ def refuse(name: str, causes: dict[str, Any]) -> None:
     """Raise if any of the masks in `causes` is true, giving each position its first cause only."""
     explained, faults = np.False_, []
     for cause, mask in causes.items():
-        mask = np.asarray(mask) & ~explained
+        mask = fetched(mask) & ~explained
         explained = explained | mask
         if mask.any():
             faults.append(cause + positions(mask))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgauss import checks
 from jaxgauss.distributions.batch import flatten
 from jaxgauss.estimators import inputs, shrinkage, summary
 from jaxgauss.estimators.estimate import estimate
@@ -17,9 +19,11 @@ from jaxgauss.estimators.missing import fit_incomplete
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.estimators.summary import Summary
+from jaxgauss.kernels import shards
 from jaxgauss.kernels.groups import Groups
 from jaxgauss.kernels.rows import weighted
 from jaxgauss.kernels.rules import safe_root
+from jaxgauss.kernels.shards import Axes
 
 
 def fit(
@@ -34,6 +38,7 @@ def fit(
     rank: int | None = None,
     max_iter: int = 10_000,
     tol: float | None = None,
+    axis_name: Any = None,
 ) -> Fit:
     """Fit a Gaussian to each dataset in `x` (..., n, p) (1-18, 1-19). O(n p²), or O(n p).
 
@@ -52,6 +57,7 @@ def fit(
         rank: The number of factors, for "low_rank".
         max_iter: The most steps of "em" and "low_rank".
         tol: They stop at a relative change this small. The default is near the rounding error.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which the rows are split.
     """
     x, weights, dtype = inputs.table(x, weights, mean)
     batch = np.broadcast_shapes(x.shape[:-2], () if weights is None else weights.shape[:-1])
@@ -67,18 +73,26 @@ def fit(
         max_iter=max_iter,
         tol=tol,
     )
-    return reported(_fit(inputs.rounded(x, weights, dtype), options))
+    return reported(_fit(inputs.rounded(x, weights, dtype), options, checks.axis_names(axis_name)))
 
 
-@jax.jit
-def _fit(data: Data, options: Options) -> Fit:
-    weights, (count, size) = inputs.row_weights(data, options.missing), data.x.shape[-2:]
-    if options.missing == "em" and weights is not None and weights.size:
-        return _as_groups(data._replace(weights=weights), options)
+@partial(jax.jit, static_argnums=2)
+def _fit(data: Data, options: Options, axis_name: Axes) -> Fit:
+    return data.on_each_shard(_fit_shard, axis_name, *options.by_depth())
+
+
+def _fit_shard(data: Data, options: Options, mean: Any, *, axes: Axes) -> Fit:
+    options, (count, size) = replace(options, mean=mean), data.x.shape[-2:]
     # With fewer rows than columns, the centred rows are a smaller root than any triangle.
     shrunk = options.covariance == "full" and (options.rule or options.shrinkage is not None)
-    wide = bool(shrunk or options.covariance == "low_rank") and 0 < count < size
-    moments = summary.of_rows(data.x, weights, data.origin, full=options.correlated and not wide)
+    wide = bool(shrunk or options.covariance == "low_rank") and 0 < shards.total(count, axes) < size
+    if wide and axes:
+        return _fit_shard(data.gathered(axes), options, mean, axes=())
+    weights = inputs.row_weights(data, options.missing)
+    if options.missing == "em" and weights is not None and weights.size:
+        return _as_groups(data._replace(weights=weights), options, axes)
+    full = options.correlated and not wide
+    moments = summary.of_rows(data.x, weights, data.origin, full=full, axes=axes)
     if options.mean is not None:
         moments = summary.about(moments, *options.mean)
     if not wide and options.rule != "ledoit_wolf":
@@ -89,7 +103,7 @@ def _fit(data: Data, options: Options) -> Fit:
     root = weighted(centred, safe_root(weights)).mT if wide else moments.root
     level = shrinkage.mean_variance(root, moments.count)[..., None]
     fourth = (weights[..., 0] * ((centred**2).sum(-1) / level) ** 2).sum(-1)
-    return estimate(moments, options, fourth=fourth, root=root)
+    return estimate(moments, options, fourth=shards.total(fourth, axes), root=root)
 
 
 def _centred(data: Data, moments: Summary) -> Array:
@@ -99,7 +113,7 @@ def _centred(data: Data, moments: Summary) -> Array:
     return (x - mean[..., None, :]) - moments.mean_error[..., None, :]
 
 
-def _as_groups(data: Data, options: Options) -> Fit:
+def _as_groups(data: Data, options: Options, axes: Axes) -> Fit:
     """A batch is a long table whose groups all have the same length."""
     assert data.weights is not None
     count, size = data.x.shape[-2:]
@@ -107,7 +121,7 @@ def _as_groups(data: Data, options: Options) -> Fit:
     batch = np.broadcast_shapes(data.weights.shape[:-1], known)
 
     labels = jnp.arange(math.prod(batch) * count) // count
-    groups = Groups.of(labels, flatten(data.weights, batch, 1).ravel(), math.prod(batch))
+    groups = Groups.of(labels, flatten(data.weights, batch, 1).ravel(), math.prod(batch), axes)
     mean = jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, size)), options.mean)
     x, options = flatten(data.x, batch, 2), replace(options, mean=flatten(mean, batch, 1))
     result = fit_incomplete(groups, x.reshape(-1, size), flatten(data.origin, batch, 1), options)

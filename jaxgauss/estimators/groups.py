@@ -17,13 +17,20 @@ from jaxgauss.estimators.missing import fit_incomplete
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.kernels import groups
+from jaxgauss.kernels.shards import Axes, with_rows
 
 _FACTORIZE = "pandas.factorize(keys) turns any keys into labels 0, 1, 2, ..."
 _SPARSE = 2**20
 
 
 def fit_groups(
-    x: Any, labels: Any, num_groups: int | None = None, *, weights: Any = None, **options: Any
+    x: Any,
+    labels: Any,
+    num_groups: int | None = None,
+    *,
+    weights: Any = None,
+    axis_name: Any = None,
+    **options: Any,
 ) -> Fit:
     """Fit a Gaussian to the rows of `x` (n, p) that have each label. O(n p²).
 
@@ -43,9 +50,8 @@ def fit_groups(
         raise ValueError(f"mean must have shape (p,) or (groups, p), not {settings.mean[0].shape}")
     if settings.correlated:
         check_dense(x.shape[1])
-    return reported(
-        _fit_groups(_rounded(x, labels, count, weights, dtype), labels, count, settings)
-    )
+    data = _rounded(x, labels, count, weights, dtype)
+    return reported(_fit_groups(data, labels, settings, count, checks.axis_names(axis_name)))
 
 
 def _labels(labels: Any, rows: int, count: int | None) -> tuple[Any, int]:
@@ -59,7 +65,8 @@ def _labels(labels: Any, rows: int, count: int | None) -> tuple[Any, int]:
         if count is None:
             raise TypeError("num_groups sets the result's shape, so give it when labels are traced")
         return labels.astype(np.int32), count
-    top = int(np.asarray(labels).max()) if rows else -1
+    with jax.ensure_compile_time_eval():
+        top = int(labels.max()) if rows else -1
     if count is None and top >= max(_SPARSE, 10 * rows):
         raise ValueError(
             f"the largest label, {top:,}, is far above the {rows:,} rows; {_FACTORIZE}"
@@ -93,15 +100,21 @@ def _fourth_terms(shared: tuple[Array, Array, Array], x: Array) -> Array:
     return ((((x - mean) - error) ** 2).sum(-1) / level)[:, None] ** 2
 
 
-@partial(jax.jit, static_argnums=2)
-def _fit_groups(data: Data, labels: Array, count: int, options: Options) -> Fit:
+@partial(jax.jit, static_argnums=(3, 4))
+def _fit_groups(data: Data, labels: Array, options: Options, count: int, axis_name: Axes) -> Fit:
+    others = (labels, with_rows(0)), ((data.origin, options), 0)
+    return data._replace(origin=None).on_each_shard(partial(_fit_shard, count), axis_name, *others)
+
+
+def _fit_shard(count: int, data: Data, labels: Array, shared: Any, *, axes: Axes) -> Fit:
+    origin, options = shared
     x, weights = data.x, inputs.row_weights(data, options.missing)
     if not len(x) or not count:
         shape = (count, 0, x.shape[1])
         empty = summary.of_rows(jnp.zeros(shape, x.dtype), None, None, full=options.correlated)
         return estimate(empty, options, fourth=empty.count)
-    members = groups.Groups.of(labels, weights, count)
-    origin = None if data.origin is None else jnp.broadcast_to(data.origin, (count, x.shape[1]))
+    members = groups.Groups.of(labels, weights, count, axes)
+    origin = None if origin is None else jnp.broadcast_to(origin, (count, x.shape[1]))
     if options.missing == "em":
         return fit_incomplete(members, x, origin, options)
     moments = summary.of_scatter(*groups.scatter(members, x, full=options.correlated), origin)

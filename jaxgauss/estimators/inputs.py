@@ -1,5 +1,6 @@
 """Checking data and weights, and rounding them to the working type without losing their spread."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -7,6 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
+from jaxgauss.kernels import shards
+from jaxgauss.kernels.shards import Axes
 
 
 class Data(NamedTuple):
@@ -15,6 +18,30 @@ class Data(NamedTuple):
     x: Array
     weights: Array | None
     origin: Any
+
+    def on_each_shard(self, function: Callable[..., Any], axis_name: Axes, *others: Any) -> Any:
+        """`function(data, *trees, axes=)` for (tree, batch depth) pairs; see `shards.on_each`."""
+        return shards.on_each(
+            lambda *a, axes: function(Data(*a[:3]), *a[3:], axes=axes),
+            (self.x, shards.with_rows(self.x.ndim - 2)),
+            (self.weights, shards.with_rows(_depth(self.weights))),
+            (self.origin, _depth(self.origin)),
+            *others,
+            axis_name=axis_name,
+        )
+
+    def gathered(self, axes: Axes) -> "Data":
+        """The rows of all the devices."""
+
+        def join(a: Array, axis: int) -> Array:
+            return jnp.concatenate(list(shards.stacked(a, axes)), axis)
+
+        weights = None if self.weights is None else join(self.weights, -1)
+        return Data(join(self.x, -2), weights, self.origin)
+
+
+def _depth(vectors: Any) -> int:
+    return 0 if vectors is None else vectors.ndim - 1
 
 
 def table(x: Any, weights: Any, *others: Any) -> tuple[Any, Any, np.dtype]:
@@ -63,6 +90,14 @@ def rounded(x: Any, weights: Any, dtype: np.dtype) -> Data:
     with np.errstate(over="ignore"):
         origin = np.nan_to_num(first.astype(dtype), nan=0, posinf=0, neginf=0)
     return Data(less(x, origin, dtype), weights, origin[..., 0, :])
+
+
+def padded(x: Array, weights: Array | None) -> tuple[Array, Array | None]:
+    """With one row of weight zero if there are none, because the kernels need a row."""
+    if x.shape[-2]:
+        return x, weights
+    batch = x.shape[:-2] if weights is None else weights.shape[:-1]
+    return jnp.zeros((*x.shape[:-2], 1, x.shape[-1]), x.dtype), jnp.zeros((*batch, 1), x.dtype)
 
 
 def row_weights(data: Data, missing: str) -> Array | None:

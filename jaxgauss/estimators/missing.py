@@ -32,8 +32,7 @@ def _columns(groups: Groups, x: Array, known: Any) -> tuple[Array, tuple[Array, 
     if known is None:
         peaks = jnp.full((len(groups.sizes), x.shape[1]), -jnp.inf, x.dtype)
         entries = jnp.where(jnp.isnan(x), -jnp.inf, lax.stop_gradient(x))
-        peaks = peaks.at[groups.labels].max(entries, mode="drop")
-        shift = jnp.where(peaks == -jnp.inf, 0, peaks)
+        shift = groups.shift(peaks.at[groups.labels].max(entries, mode="drop"))
         seen, total, _ = jnp.split(groups.sum(_column_terms, (shift, 0 * shift), x), 3, axis=1)
         known = shift, total / rules.nonzero(seen)
     seen, _, squares = jnp.split(groups.sum(_column_terms, known, x), 3, axis=1)

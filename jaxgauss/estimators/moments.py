@@ -1,6 +1,6 @@
 """What a fit needs to know of some rows, in a form that merges."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from jaxgauss.estimators.estimate import estimate
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.estimators.summary import Summary
+from jaxgauss.kernels.shards import Axes, on_each
 
 
 @jax.tree_util.register_dataclass
@@ -26,7 +27,13 @@ class Moments:
 
     @classmethod
     def from_data(
-        cls, x: Any, weights: Any = None, *, covariance: str = "full", missing: str = "flag"
+        cls,
+        x: Any,
+        weights: Any = None,
+        *,
+        covariance: str = "full",
+        missing: str = "flag",
+        axis_name: Any = None,
     ) -> "Moments":
         """Of `x` (..., n, p). For a diagonal or isotropic `covariance` it keeps O(p) numbers."""
         checks.option("covariance", covariance, ["full", "diagonal", "isotropic", "low_rank"])
@@ -35,7 +42,8 @@ class Moments:
         full = covariance in ("full", "low_rank")
         if full:
             check_dense(x.shape[-1])
-        return cls(_from_data(inputs.rounded(x, weights, dtype), missing, full))
+        data = inputs.rounded(x, weights, dtype)
+        return cls(_from_data(data, missing, full, checks.axis_names(axis_name)))
 
     @property
     def count(self) -> Array:
@@ -84,19 +92,26 @@ def check_one_pass(missing: str, shrinkage: Any) -> None:
         )
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _from_data(data: inputs.Data, missing: str, full: bool) -> Summary:
-    return summary.of_rows(data.x, inputs.row_weights(data, missing), data.origin, full=full)
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _from_data(data: inputs.Data, missing: str, full: bool, axis_name: Axes) -> Summary:
+    def summarise(data: inputs.Data, axes: Axes) -> Summary:
+        weights = inputs.row_weights(data, missing)
+        return summary.of_rows(data.x, weights, data.origin, full=full, axes=axes)
+
+    return data.on_each_shard(summarise, axis_name)
 
 
 @jax.jit
 def _merge(*parts: Summary) -> Summary:
     dtype = np.result_type(*(part.mean.dtype for part in parts))
-    return summary.merged(*jax.tree.map(lambda leaf: leaf.astype(dtype), parts))
+    parts = jax.tree.map(lambda leaf: leaf.astype(dtype), parts)
+    return on_each(summary.merged, *((part, part.count.ndim) for part in parts))
 
 
 @jax.jit
 def fit_summary(moments: Summary, options: Options) -> Fit:
-    return estimate(
-        moments if options.mean is None else summary.about(moments, *options.mean), options
-    )
+    def finish(moments: Summary, options: Options, mean: Any) -> Fit:
+        moments = moments if mean is None else summary.about(moments, *mean)
+        return estimate(moments, replace(options, mean=mean))
+
+    return on_each(finish, (moments, moments.count.ndim), *options.by_depth())

@@ -1,6 +1,6 @@
 """The options that all the fitting functions share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -32,6 +32,11 @@ class Options:
     @property
     def correlated(self) -> bool:
         return self.covariance in ("full", "low_rank")
+
+    def by_depth(self) -> tuple[tuple["Options", int], tuple[Any, int]]:
+        """The options that the batch shares, and the known mean, each with its batch depth."""
+        depth = 0 if self.mean is None else max(self.mean[0].ndim - 1, 0)
+        return (replace(self, mean=None), 0), (self.mean, depth)
 
     def parameters(self, size: int) -> int:
         factors = size * self.rank - self.rank * (self.rank - 1) // 2

@@ -53,7 +53,7 @@ class Fit:
 
 
 def _failures(status: Any) -> str:
-    status = np.asarray(status)
+    status = checks.fetched(status)
     if not status.any():
         return ""
     lines = [

@@ -1,5 +1,6 @@
 """The centred moments that every fit goes through, and their arithmetic."""
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxgauss.distributions.batch import deepen, spread, where
-from jaxgauss.kernels import rules
+from jaxgauss.estimators.inputs import padded
+from jaxgauss.kernels import rules, shards
 from jaxgauss.kernels.merge import two_sum, widened
 from jaxgauss.kernels.rules import safe_root
 from jaxgauss.kernels.scatter import Scatter, scatter
@@ -46,12 +48,18 @@ def of_scatter(count: Array, sums: Scatter, origin: Array | None) -> Summary:
     return Summary(count, jnp.zeros_like(count), mean, error, root, jnp.zeros_like(root))
 
 
-def of_rows(x: Array, weights: Array | None, origin: Array | None, *, full: bool) -> Summary:
-    if x.shape[-2] == 0:
-        x = jnp.zeros((*x.shape[:-2], 1, x.shape[-1]), x.dtype)
-        weights = jnp.zeros((*(() if weights is None else weights.shape[:-1]), 1), x.dtype)
+def of_rows(
+    x: Array, weights: Array | None, origin: Array | None, *, full: bool, axes: shards.Axes = ()
+) -> Summary:
+    """Of these rows, and of those on the other devices along `axes`."""
+    x, weights = padded(x, weights)
     count = jnp.asarray(x.shape[-2], x.dtype) if weights is None else weights.sum(-1)
-    return of_scatter(count, scatter(x, weights, full=full), origin)
+    own = of_scatter(count, scatter(x, weights, full=full), origin)
+    if not axes:
+        return own
+    parts = jax.tree.map(lambda a: shards.stacked(a, axes), own)
+    first, rest = (jax.tree.map(itemgetter(index), parts) for index in (0, slice(1, None)))
+    return jax.lax.scan(lambda total, part: (merged(total, part), None), first, rest)[0]
 
 
 def _widened(summary: Summary, column: Array, root: Array | None = None) -> Summary:

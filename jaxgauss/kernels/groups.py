@@ -1,15 +1,16 @@
 """Sums and scatters over the groups of a long table, with no sorting and no padding."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, factor, gram, routes, rules
+from jaxgauss.kernels import blocks, factor, gram, routes, rules, shards
 from jaxgauss.kernels.layout import from_lanes, to_lanes
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Route
@@ -17,23 +18,30 @@ from jaxgauss.kernels.rows import fold, packed_index
 from jaxgauss.kernels.scatter import Scatter
 
 
-class Groups(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Groups:
     """Which rows belong together. A row that is left out has the label len(sizes)."""
 
     labels: Array
     weights: Array | None
     sizes: Array
+    """On this device."""
+    axes: shards.Axes = field(metadata={"static": True})
+    """The mesh axes along which other devices hold more rows."""
 
     @classmethod
-    def of(cls, labels: Array, weights: Array | None, count: int) -> "Groups":
+    def of(cls, labels: Array, weights: Array | None, count: int, axes: shards.Axes) -> "Groups":
         live = (labels >= 0) & (labels < count)
         live = live if weights is None else live & (weights != 0)
         labels = jnp.where(live, labels, count).astype(jnp.int32)
-        return cls(
-            labels,
-            weights,
-            fold(_count, routes.span(1), 0, jnp.zeros(count, jnp.int32), None, labels),
-        )
+        sizes = fold(_count, routes.span(1), 0, jnp.zeros(count, jnp.int32), None, labels)
+        return cls(labels, weights, sizes, axes)
+
+    def shift(self, own: Array) -> Array:
+        """One shift for all devices, from entries of `own`, which are -inf where none is known."""
+        agreed = shards.peak(lax.stop_gradient(own), self.axes)
+        return jnp.where(agreed == -jnp.inf, 0, agreed)
 
     def sum(self, terms: Callable[..., Array], shared: Any, x: Array) -> Array:
         """The weighted sum of `terms(shared[label], row)` (rows, k) over the rows of each group.
@@ -52,7 +60,7 @@ class Groups(NamedTuple):
         start = jnp.zeros((count + spare, width), x.dtype), jnp.zeros((), jnp.uint32)
         sums, _ = fold(partial(_add_rows, terms), span, 0, start, (shared, deal), table)
         owners = jnp.searchsorted(jnp.cumsum(slots), jnp.arange(spare, dtype=jnp.int32), "right")
-        return sums[:count].at[owners].add(sums[count:], mode="drop")
+        return shards.total(sums[:count].at[owners].add(sums[count:], mode="drop"), self.axes)
 
 
 def _count(sizes: Array, _: None, labels: Array, fresh: Array) -> Array:
@@ -132,7 +140,7 @@ def _factor(
     square, sums = (size, size), [raw, total[:, None], offset[:, None]]
     root, sound = run(_factorise_kernel, sums, [], [square, (1, 1)], size=size)
     finite = jnp.isfinite(raw.trace(0, 1, 2))[:, None, None]
-    rank = (groups.sizes - 1).astype(x.dtype)[:, None, None]
+    rank = (shards.total(groups.sizes, groups.axes) - 1).astype(x.dtype)[:, None, None]
     failed = finite & (rank > 0) & ((sound == 0) | (rank < size))
 
     def scatter_about(*shared: Array) -> Array:
@@ -160,7 +168,7 @@ def scatter(groups: Groups, x: Array, *, full: bool) -> tuple[Array, Scatter]:
     """The total weight of each group, and what `scatter.scatter` would give for its rows."""
     start = jnp.zeros_like(groups.sizes), jnp.zeros((), jnp.int32)
     member, _ = fold(_note_members, routes.span(1), 0, start, None, groups.labels)
-    shift = jnp.where(groups.sizes[:, None] > 0, lax.stop_gradient(x)[member], 0)
+    shift = groups.shift(jnp.where(groups.sizes[:, None] > 0, x[member], -jnp.inf))
     if full:
         weight, total, raw = _unpacked(groups.sum(_products, (shift,), x), x.shape[1])
     else:

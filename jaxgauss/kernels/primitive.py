@@ -18,7 +18,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxgauss.kernels import devices
+from jaxgauss.kernels import partition, tiling
 from jaxgauss.kernels.derivatives import Pullback, Pushforward
 from jaxgauss.kernels.tiling import Call, Result
 
@@ -71,20 +71,22 @@ def run(
         size=size,
         streams=streams,
     )
-    return _kernel.bind(*devices.varying_alike(operands), call=call)
+    return _bind(*partition.varying_alike(operands), call=call)
 
 
-@partial(jax.jit, static_argnames="call")
-def _compiled(*operands: Array, call: Call) -> Sequence[Array]:
-    return _kernel.bind(*operands, call=call)
+def _bind(*operands: Array, call: Call) -> Sequence[Array]:
+    return _kernel.bind(*operands, call=call, needs=partition.needs_devices())
 
 
-def _evaluate(*operands: Array, call: Call) -> Sequence[Array]:
+_compiled = jax.jit(_bind, static_argnames="call")
+
+
+def _evaluate(*operands: Array, call: Call, needs: Any) -> Sequence[Array]:
     with jax.disable_jit(False):
         return _compiled(*operands, call=call)
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> Any:
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call, needs: Any) -> Any:
     leading = [
         a[None] if axis is None else jnp.moveaxis(a, axis, 0)
         for a, axis in zip(operands, axes, strict=True)
@@ -92,7 +94,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call)
     shared = not call.sums_points and all(
         axis is None for axis, rank in zip(axes, call.ranks, strict=True) if rank == 2
     )
-    outputs = _kernel.bind(*leading, call=replace(call, point_axes=(shared, *call.point_axes)))
+    outputs = _bind(*leading, call=replace(call, point_axes=(shared, *call.point_axes)))
     mapped = [result.per_point or not shared for result in call.results]
     return (
         [a if is_mapped else a[0] for a, is_mapped in zip(outputs, mapped, strict=True)],
@@ -100,7 +102,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call)
     )
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, needs: Any) -> Any:
     moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
     derived = replace(
         call,
@@ -109,12 +111,14 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
         streams=False,
     )
     return (
-        _kernel.bind(*primals, call=call),
-        _kernel.bind(*primals, *(tangents[i] for i in moving), call=derived),
+        _bind(*primals, call=call),
+        _bind(*primals, *(tangents[i] for i in moving), call=derived),
     )
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Array | None]:
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, call: Call, needs: Any
+) -> list[Array | None]:
     linear = {i: a.aval for i, a in enumerate(operands) if ad.is_undefined_primal(a)}
     known = [i for i in range(len(operands)) if i not in linear]
     ranks = tuple(call.ranks[i] for i in known)
@@ -129,7 +133,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Ar
         results=results,
         sums_points=True,
     )
-    outputs = _kernel.bind(
+    outputs = _bind(
         *(operands[i] for i in known), *map(ad.instantiate_zeros, cotangents), call=derived
     )
     pulled = {}
@@ -139,14 +143,34 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Ar
     return [pulled.get(i) for i in range(len(operands))]
 
 
+def _labels(call: Call, shapes: Sequence[tuple[int, ...]]) -> list[partition.Labels]:
+    # A pullback adds up its points, so they stay together.
+    axes = [None if point and call.sums_points else i for i, point in enumerate(call.point_axes)]
+    return [partition.labelled(axes, shape) for shape in shapes]
+
+
+def _types(*types: Any, call: Call, needs: Any) -> list[Any]:
+    shapes = call.result_shapes(types)
+    results = [jax.ShapeDtypeStruct(shape, types[0].dtype) for shape in shapes]
+    return partition.result_types(
+        types, _labels(call, [t.shape for t in types]), results, _labels(call, shapes)
+    )
+
+
+def _lower(platform: str, ctx: Any, *operands: Any, call: Call, needs: Any) -> Any:
+    """A kernel meets sharded operands only if their types hid that from `shards.on_each`."""
+    labels = (_labels(call, [t.shape for t in types]) for types in (ctx.avals_in, ctx.avals_out))
+    with jax.enable_x64(jax.enable_x64.value or ctx.avals_in[0].dtype == np.float64):
+        feed = partial(tiling.feed, call, platform)
+        return partition.lower(ctx, lambda _, *shards: feed(*shards), *labels, *operands)
+
+
 _kernel = Primitive("jaxgauss_kernel")
 _kernel.multiple_results = True
 _kernel.def_impl(_evaluate)
-_kernel.def_abstract_eval(devices.result_types)
-mlir.register_lowering(_kernel, partial(devices.lower, _kernel.bind, platform="accelerator"))
-mlir.register_lowering(
-    _kernel, partial(devices.lower, _kernel.bind, platform="cpu"), platform="cpu"
-)
+_kernel.def_abstract_eval(_types)
+mlir.register_lowering(_kernel, partial(_lower, "accelerator"))
+mlir.register_lowering(_kernel, partial(_lower, "cpu"), platform="cpu")
 batching.primitive_batchers[_kernel] = _batch
 ad.primitive_jvps[_kernel] = _jvp
 ad.primitive_transposes[_kernel] = _transpose

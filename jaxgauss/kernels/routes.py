@@ -87,11 +87,10 @@ forced: Any = jax.make_user_context(default_value=None)
 
 
 def choose(
-    platform: str, devices: int, size: int, problems: int, numbers: int, itemsize: int
+    platform: str, size: int, problems: int, numbers: int, itemsize: int
 ) -> tuple[Route, int]:
     """The route and the problems per tile, for matrices of order `size` in `numbers` of data."""
-    # A loop over tiles of a sharded batch would gather it onto every device.
-    tiled = forced.value.tiled if forced.value else platform == "cpu" and devices == 1
+    tiled = forced.value.tiled if forced.value else platform == "cpu"
     lanes = min(problems, _lanes(size, numbers, itemsize)) if tiled else problems
     if forced.value:
         return forced.value, lanes

@@ -63,22 +63,21 @@ class Call:
         ]
 
 
-def feed(call: Call, platform: str, devices: int, *operands: Array) -> list[Array]:
+def feed(call: Call, platform: str, *operands: Array) -> list[Array]:
     """Run the kernel of `call` over the whole batch."""
     batch = call.batch_shape(operands)
     axes = [axis for axis, point in enumerate(call.point_axes) if not point and batch[axis] != 1]
     if any(batch[axis] == 0 for axis in axes):
         return [jnp.zeros(shape, operands[0].dtype) for shape in call.result_shapes(operands)]
     if len(axes) == 1:
-        return _tiled(call, platform, devices, batch, axes[0], [(a, None) for a in operands])
-    merged = partial(_tiled, replace(call, point_axes=(True, False, True)), platform, devices)
+        return _tiled(call, platform, batch, axes[0], [(a, None) for a in operands])
+    merged = partial(_tiled, replace(call, point_axes=(True, False, True)), platform)
     return _merged(call, axes, merged, operands)
 
 
 def _tiled(
     call: Call,
     platform: str,
-    devices: int,
     batch: tuple[int, ...],
     axis: int,
     operands: Sequence[tuple[Array, Array | None]],
@@ -87,7 +86,7 @@ def _tiled(
     dtype, shapes = operands[0][0].dtype, call.shapes_for(batch)
     problems, points = batch[axis], call.extent(batch, problems=False, points=True)
     numbers = max(math.prod(s) // s[axis] for s in [*shapes, *(a.shape for a, _ in operands)])
-    route, lanes = routes.choose(platform, devices, call.size, problems, numbers, dtype.itemsize)
+    route, lanes = routes.choose(platform, call.size, problems, numbers, dtype.itemsize)
     many = max(routes.MANY_POINTS, routes.LONG_DATASET * call.size)
     lanes = problems if call.streams and math.prod(points) >= many else lanes
     window = partial(lax.dynamic_slice_in_dim, slice_size=lanes, allow_negative_indices=False)
