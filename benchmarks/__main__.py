@@ -32,9 +32,7 @@ def _arguments() -> argparse.Namespace:
     add("--repeats", type=int, default=7)
     add("--seed", type=int, default=0)
     add("--torch", default=sys.executable, help="a Python that has PyTorch")
-    add(
-        "--route", choices=[a.value for a in routes.Arithmetic], help="force one kind of arithmetic"
-    )
+    add("--route", choices=routes.NAMES, help="force one route")
     add("--json", type=Path, help="also write every figure to this file")
     return parser.parse_args()
 
@@ -121,7 +119,7 @@ def main() -> None:
     )
 
     chosen = [rows.Row(work, *map(int, sizes)) for work, *sizes in options.row or []] or rows.ROWS
-    route = options.route and routes.Route(routes.Arithmetic(options.route), backend == "cpu")
+    route = options.route and routes.named(options.route, backend)
     results = []
     for row in (row for row in chosen if re.search(options.only, row.label())):
         with routes.forced(route):

@@ -1,6 +1,5 @@
 """jaxgauss, called directly with all its checks, and under `jit`. The gradient is always jitted."""
 
-import inspect
 import time
 import warnings
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import numpy as np
 import jaxgauss as jg
 from benchmarks.jax_peers import OnDevice, gradient
 from benchmarks.rows import CHUNKS, STEPS
+from benchmarks.session import arguments_of
 
 # A fixed number of steps is reported as not converged.
 warnings.simplefilter("ignore", jg.FitWarning)
@@ -41,7 +41,7 @@ def _mixture(covariance: str, x: Any, start: Any) -> Any:
     return model.weights, model.components.mean
 
 
-_WORKS = {
+WORKS = {
     "mixture": partial(_mixture, "full"),
     "mixture_diagonal": partial(_mixture, "diagonal"),
     "logpdf": lambda x, mean, cov: jg.logpdf(x, mean, cov),
@@ -65,15 +65,20 @@ _SIZED_WORKS = {
 }
 
 
+def with_models(work: str, data: dict[str, Any]) -> dict[str, Any]:
+    """`data`, and the objects that a work starts from."""
+    if "lower" in data and not work.startswith("fit"):
+        data["prior"] = jg.Gaussian.from_cholesky(data["mean"], data["lower"])
+    if work == "posterior":
+        noise = jg.Gaussian.from_cholesky(data["offset"], data["noise_lower"])
+        data["sensor"] = jg.LinearGaussian(data["matrix"], noise)
+    return data
+
+
 class Ours(OnDevice):
     def contenders(self, work: str) -> dict[str, Callable[..., Any]]:
-        data = self.data
-        if "lower" in data and not work.startswith("fit"):
-            data["prior"] = jg.Gaussian.from_cholesky(data["mean"], data["lower"])
-        if work == "posterior":
-            noise = jg.Gaussian.from_cholesky(data["offset"], data["noise_lower"])
-            data["sensor"] = jg.LinearGaussian(data["matrix"], noise)
-        self.function = _WORKS.get(work) or partial(_SIZED_WORKS[work], self.row)
+        data = with_models(work, self.data)
+        self.function = WORKS.get(work) or partial(_SIZED_WORKS[work], self.row)
         # A stream is read on the host.
         return {
             NAME: self.function,
@@ -82,7 +87,7 @@ class Ours(OnDevice):
 
     def cost(self) -> tuple[float, int]:
         """Seconds to trace and compile from cold, and bytes of working memory on the device."""
-        arguments = [self.data[name] for name in inspect.signature(self.function).parameters]
+        arguments = arguments_of(self.function, self.data)
         jax.clear_caches()
         start = time.perf_counter()
         if "host" in self.data:

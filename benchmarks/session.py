@@ -23,6 +23,11 @@ _COMPARED = 8
 _SETTLE = 0.1
 
 
+def arguments_of(function: Callable[..., Any], data: dict[str, Any]) -> list[Any]:
+    """Each contender names its parameters after the data that it needs."""
+    return [data[name] for name in inspect.signature(function).parameters]
+
+
 class Session(ABC):
     """Holds one row's data on the device, and the contenders that are ready to run on it."""
 
@@ -39,7 +44,7 @@ class Session(ABC):
         return result
 
     def bind(self, function: Callable[..., Any]) -> Callable[[], Any]:
-        arguments = [self.data[name] for name in inspect.signature(function).parameters]
+        arguments = arguments_of(function, self.data)
         return lambda: function(*arguments)
 
     def load(self, sizes: dict[str, Any], path: str, scale: int) -> dict[str, Any]:

@@ -9,8 +9,13 @@ import numpy as np
 import operations
 import pytest
 
+import jaxgauss as jg
+from jaxgauss.covariances import Full
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.routes import Arithmetic
+
+LIBRARY_CALL = "cusolver|cublas|stablehlo.cholesky|stablehlo.triangular_solve"
+PAIRS = [("mean", "cov"), ("offset", "noise")]
 
 
 @pytest.mark.parametrize("size", [3, 70])
@@ -20,11 +25,55 @@ def test_every_product_has_full_precision_on_a_gpu(rng, name, size):
         return sum(a.sum() for a in jax.tree.leaves(operations.ours(name, "full", arrays)))
 
     arrays = operations.problem(rng, (2,), size, rows=80, dtype=np.float32)
-    traced = jax.jit(jax.value_and_grad(total)).trace(arrays)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    text = for_cuda(jax.value_and_grad(total), arrays)
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products or size == 3
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+def for_cuda(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def many(arrays):
+    return {k: jax.ShapeDtypeStruct((10**6, *a.shape[1:]), a.dtype) for k, a in arrays.items()}
+
+
+@pytest.mark.parametrize("name", ["logpdf", "log_prob", "score_samples", "condition", "posterior"])
+def test_small_problems_on_a_gpu_are_straight_line_code(rng, name):
+    def job(arrays):
+        case = operations.Ours("full", arrays)
+        g, noise = (jg.Gaussian(arrays[m], Full(arrays[c])) for m, c in PAIRS)
+        return {
+            "logpdf": lambda: jax.grad(lambda cov: jg.logpdf(case.x, case.mean, cov).sum())(
+                case.cov
+            ),
+            "log_prob": lambda: g.log_prob(case.x),
+            "score_samples": lambda: g.score_samples(case.data),
+            "condition": lambda: g.condition([0, 3], case.x[:, :2]),
+            "posterior": lambda: jg.LinearGaussian(case.matrix, noise).posterior(g, case.z),
+        }[name]()
+
+    text = for_cuda(job, many(operations.problem(rng, (1,), 4, rows=40, dtype=np.float32)))
+    assert not re.search(LIBRARY_CALL + "|stablehlo.while", text)
+
+
+def test_small_fits_on_a_gpu_call_no_library_and_sum_in_one_reduction():
+    text = for_cuda(jg.fit, jax.ShapeDtypeStruct((10**5, 100, 4), np.float32))
+    assert not re.search(LIBRARY_CALL, text)
+    assert re.search(r":14 = stablehlo.reduce\(", text)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("size", [3, 20])
+def test_mixtures_on_a_gpu_keep_full_precision(size):
+    def likelihood(x):
+        return jg.fit_mixture(jax.random.key(0), x, 3).model.components.mean.sum()
+
+    text = for_cuda(jax.grad(likelihood), jax.ShapeDtypeStruct((10**5, size), np.float32))
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert products if size > 3 else not re.search(LIBRARY_CALL, text)
 
 
 def test_importing_changes_no_setting_and_touches_no_device():
@@ -38,8 +87,8 @@ def test_importing_changes_no_setting_and_touches_no_device():
 
 
 def test_choice_of_route():
-    def arithmetic(platform, size, problems=10**6, devices=1):
-        route, lanes = routes.choose(platform, devices, size, problems, size**2, 4)
+    def arithmetic(platform, size, problems=10**6):
+        route, lanes = routes.choose(platform, size, problems, size**2, 4)
         assert (lanes < problems) == (route.tiled and problems > 1)
         return route.arithmetic
 
@@ -47,4 +96,3 @@ def test_choice_of_route():
     assert arithmetic("cpu", 65) is arithmetic("cpu", 32, problems=1) is Arithmetic.LIBRARY
     assert arithmetic("accelerator", 3) is Arithmetic.SCALAR
     assert arithmetic("accelerator", 200) is Arithmetic.LIBRARY
-    assert not routes.choose("cpu", 2, 8, 10**6, 64, 4)[0].tiled

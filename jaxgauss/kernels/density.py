@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, routes, rules
+from jaxgauss.kernels import blocks, routes, rules, scalar
 from jaxgauss.kernels.layout import from_lanes, points_from_lanes, points_to_lanes, to_lanes
 from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
@@ -19,7 +19,7 @@ HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 def normal_log_density(distance: Array, log_determinant: Array, size: Array | int) -> Array:
     """Equation 1-17. A singular Gaussian has no density, which gives NaN."""
     constant = 2 * HALF_LOG_TWO_PI * size + log_determinant
-    return -0.5 * (distance + jnp.where(jnp.isfinite(constant), constant, jnp.nan))
+    return -0.5 * (distance + jnp.where(abs(constant) < jnp.inf, constant, jnp.nan))
 
 
 def overflowed(distance: Array, magnitude: Array) -> Array:
@@ -79,7 +79,19 @@ def tile_log_prob(route: Route, lower: Array, x: Array, mean: Array) -> Array:
     return normal_log_density(_distance(route, lower, x, mean), volume, len(lower))
 
 
+def _score_entries(cov: list[Array], x: list[Array], mean: list[Array]) -> Array:
+    size, residual = len(x), [a - b for a, b in zip(x, mean, strict=True)]
+    lower = scalar.factorise([cov[i * size : (i + 1) * size] for i in range(size)])
+    distance = rules.total(a * a for a in scalar.substitute(lower, residual))
+    volume = 2 * rules.total(jnp.log(row[i]) for i, row in enumerate(lower))
+    return normal_log_density(overflowed(distance, rules.total(map(abs, residual))), volume, size)
+
+
 def _factor_and_score(route: Route, cov: Array, x: Array, mean: Array) -> Array:
+    if route.pallas and x.shape[1] == mean.shape[1] == 1:
+        from jaxgauss.kernels import pallas
+
+        return pallas.per_problem(_score_entries, from_lanes(route, cov), x, mean)[:, None]
     return tile_log_prob(route, blocks.cholesky(route, cov), x, mean)
 
 

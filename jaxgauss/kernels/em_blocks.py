@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import routes, rules
-from jaxgauss.kernels.rows import fold, weighted
+from jaxgauss.kernels.routes import Route
+from jaxgauss.kernels.rows import block_sum, fold, weighted
 
 
 class Model(NamedTuple):
@@ -62,7 +63,22 @@ def _add_block(
     return jax.tree.map(jnp.add, total, method(*shared, x, weights))
 
 
-def add_up(method: Callable[..., Any], width: int, zero: Any, shared: Any, rows: Any) -> Any:
-    span = routes.span(len(rows[0]) * width) * routes.EM_SPANS
-    span = min(max(span, routes.EM_ROWS), 8 * routes.BLOCK_ROWS)
+def _side_by_side(method: Callable[..., Any], *arguments: Any) -> Any:
+    """`method` on many blocks at once, so that no running sum is long and every core has work."""
+    *shared, x, weights = arguments
+    (lanes, count, size), blocks = x.shape, -(-x.shape[1] // routes.BLOCK_ROWS)
+    x, weights = (jnp.pad(a, ((0, 0), (0, -count % blocks), (0, 0))) for a in (x, weights.mT))
+    pieces = x.reshape(lanes, blocks, -1, size), weights.reshape(lanes, blocks, 1, -1)
+    return jax.tree.map(block_sum, jax.vmap(partial(method, *shared), 1, 1)(*pieces))
+
+
+def add_up(
+    route: Route, method: Callable[..., Any], width: int, zero: Any, shared: Any, rows: Any
+) -> Any:
+    """The sum of `method(route, *shared, x, weights)` over the blocks of the rows."""
+    method, span = partial(method, route), routes.span(len(rows[0]) * width, route.tiled)
+    if route.tiled:
+        span = min(max(span * routes.EM_SPANS, routes.EM_ROWS), 8 * routes.BLOCK_ROWS)
+    else:
+        method = partial(_side_by_side, method)
     return fold(partial(_add_block, method), span, 1, zero, shared, rows)

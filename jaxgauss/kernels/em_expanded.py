@@ -17,7 +17,7 @@ from jaxgauss.kernels.rows import packed_index
 
 
 def _expanded_block(
-    route: Route, pairs: Any, model: Model, form: Array, x: Array, weights: Array
+    pairs: Any, route: Route, model: Model, form: Array, x: Array, weights: Array
 ) -> Any:
     padded = jnp.pad(transposed(route, x), ((0, 0), (0, 1), (0, 0)), constant_values=1)
     padded = lax.optimization_barrier(padded)
@@ -42,8 +42,8 @@ def expanded_sums(route: Route, full: bool, model: Model, rows: Any) -> Sums:
         affine = model.whitener * model.means
         constant = (affine**2).sum(-1, keepdims=True)
         form = jnp.concatenate([model.whitener**2, -2 * affine * model.whitener, constant], axis=-1)
-    method, zero = partial(_expanded_block, route, (left, right)), (0 * form, 0 * model.sharpness)
-    raw, likelihood = add_up(method, len(left) + count, zero, (model, form), rows)
+    method, zero = partial(_expanded_block, (left, right)), (0 * form, 0 * model.sharpness)
+    raw, likelihood = add_up(route, method, len(left) + count, zero, (model, form), rows)
     mass = raw[..., -1:]
     # A component may shrink only as far as the expansion can see. From there it goes on whitened.
     visible = 16 * rules.rounding(raw) * mass * reach(full, model)

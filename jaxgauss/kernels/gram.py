@@ -1,11 +1,11 @@
 """The steps from sums of products to a factor of the scatter, however the sums were gathered."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgauss.kernels import blocks, lanes, rules
 from jaxgauss.kernels.layout import from_lanes, to_lanes
-from jaxgauss.kernels.routes import Route
+from jaxgauss.kernels.routes import Arithmetic, Route
 
 
 def factorise(route: Route, raw: Array, total: Array, offset: Array) -> tuple[Array, Array, Array]:
@@ -26,6 +26,24 @@ def preconditioner(route: Route, gram: Array) -> Array:
     return blocks.cholesky(
         route, blocks.with_unit_pivots(gram * (1 + ridge * blocks.identity(gram)))
     )
+
+
+def triangle(route: Route, columns: Array) -> Array:
+    """R of the QR factorisation of columnsᵀ, for `columns` (..., p, n)."""
+    if route.arithmetic is Arithmetic.LIBRARY:
+        return jnp.linalg.qr(columns.mT, mode="r")
+    # Modified Gram-Schmidt. Its R is as accurate as Householder's, and needs no library call.
+    peak, size = abs(columns).max(-1, keepdims=True), columns.shape[-2]
+
+    def project(rest: Array, j: Array) -> tuple[Array, Array]:
+        column = lanes.take(rest, j, -2 % rest.ndim)
+        square = (column**2).sum(-1, keepdims=True)
+        unit = jnp.where(square < rules.rounding(square) ** 4, 0, column * lax.rsqrt(square))
+        row = (rest * unit[..., None, :]).sum(-1)
+        return rest - row[..., None] * unit[..., None, :], row
+
+    rows = lax.scan(project, columns / rules.nonzero(peak), jnp.arange(size))[1]
+    return jnp.triu(jnp.moveaxis(rows, 0, -2)) * peak.mT
 
 
 def ranked(route: Route, rows: Array, rank: Array) -> Array:

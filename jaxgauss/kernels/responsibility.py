@@ -72,7 +72,7 @@ def _whitened(route: Route, full: bool, holes: bool, model: Model, rows: Any) ->
     method = partial(_independent, holes=holes)
     method = (_full_with_holes if holes else _full) if full else method
     width = count * (size * size if holes and full else size)
-    return add_up(partial(method, route), width, _nothing(model), (model,), rows)
+    return add_up(route, method, width, _nothing(model), (model,), rows)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))

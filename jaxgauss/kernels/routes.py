@@ -40,6 +40,8 @@ SUMMED_GRAM_SIZE = 16
 """The largest order at which a Gram matrix is a sum of products and not a matrix product."""
 BLOCK_ROWS = 2048
 """Rows in one running sum. Longer datasets are summed in blocks, which keeps float32 accurate."""
+THREAD_ROWS, STAGED_NUMBERS = 256, 32
+"""The most rows that one thread of a Pallas kernel sums, and the numbers it reads in one step."""
 GROUP_RUN = 256
 """Rows in one running sum of a group, until the group has the square of that many."""
 SPAN_NUMBERS, ACCELERATOR_SPANS = 2**16, 1024
@@ -75,6 +77,8 @@ class Route:
     arithmetic: Arithmetic
     tiled: bool
     """Whether the work is cut into pieces for a CPU's cache, or done whole."""
+    pallas: bool = False
+    """Whether Mosaic GPU feeds the log-density and the moments. It is never a default."""
 
     def compact(self, size: int) -> "Route":
         """The route for repairs at order `size`, where compile time counts more than speed."""
@@ -82,6 +86,14 @@ class Route:
         return Route(Arithmetic.LANES if lanes else Arithmetic.LIBRARY, self.tiled)
 
 
+def named(name: str, platform: str) -> Route:
+    """The route for one of `NAMES`, fed in the way that suits `platform`."""
+    if name == "pallas":
+        return Route(Arithmetic.SCALAR, tiled=False, pallas=True)
+    return Route(Arithmetic(name), tiled=platform == "cpu")
+
+
+NAMES = ("pallas", *(arithmetic.value for arithmetic in Arithmetic))
 forced: Any = jax.make_user_context(default_value=None)
 """`with forced(route)` sends every kernel down one route, to test or time it."""
 
@@ -110,7 +122,7 @@ def _lanes(size: int, numbers: int, itemsize: int) -> int:
     return lanes // VECTOR_LANES * VECTOR_LANES or lanes
 
 
-def span(width: int) -> int:
+def span(width: int, tiled: bool | None = None) -> int:
     """Rows of a long table to take at once, if each gives rise to `width` numbers."""
-    rows = max(SPAN_NUMBERS // width, VECTOR_LANES)
-    return rows if jax.default_backend() == "cpu" else rows * ACCELERATOR_SPANS
+    tiled = jax.default_backend() == "cpu" if tiled is None else tiled
+    return max(SPAN_NUMBERS * (1 if tiled else ACCELERATOR_SPANS) // width, VECTOR_LANES)

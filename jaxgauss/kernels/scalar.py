@@ -22,9 +22,9 @@ def _matrix(entries: Sequence[Sequence[Array]]) -> Array:
     return lax.concatenate([lax.concatenate(row, 1) for row in entries], 0)
 
 
-def cholesky(matrix: Array) -> Array:
-    a, size = _entries(matrix), len(matrix)
-    spread = [lax.sqrt(a[i][i]) for i in range(size)]
+def factorise(a: Sequence[Sequence[Array]]) -> list[list[Array]]:
+    size = len(a)
+    spread = [a[i][i] * lax.rsqrt(a[i][i]) for i in range(size)]
     lower = [[jnp.zeros_like(a[0][0])] * size for _ in range(size)]
     for j in range(size):
         column = []
@@ -36,17 +36,25 @@ def cholesky(matrix: Array) -> Array:
         scale = rules.pivot_scale(column[0], a[j][j])
         for i, entry in enumerate(column, j):
             lower[i][j] = entry * scale
-    return _matrix(lower)
+    return lower
 
 
-def solve(lower: Array, right: Array) -> Array:
+def substitute(lower: Sequence[Sequence[Array]], right: Sequence[Array]) -> list[Array]:
     solved: list[Array] = []
-    for i, weights in enumerate(_entries(lower)):
-        row = right[i : i + 1]
+    for i, (weights, row) in enumerate(zip(lower, right, strict=True)):
         for weight, done in zip(weights, solved, strict=False):
             row = row - weight * done
         solved.append(row / weights[i])
-    return lax.concatenate(solved, 0)
+    return solved
+
+
+def cholesky(matrix: Array) -> Array:
+    return _matrix(factorise(_entries(matrix)))
+
+
+def solve(lower: Array, right: Array) -> Array:
+    rows = [right[i : i + 1] for i in range(len(right))]
+    return lax.concatenate(substitute(_entries(lower), rows), 0)
 
 
 def triangularise(matrix: Array, floor: Array) -> Array:

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, gram, lanes, routes, rules
+from jaxgauss.kernels import blocks, gram, lanes, one_pass, routes, rules
 from jaxgauss.kernels.layout import fenced, from_lanes, to_lanes, transposed
 from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.repair import repaired
-from jaxgauss.kernels.routes import Route
+from jaxgauss.kernels.routes import Arithmetic, Route
 from jaxgauss.kernels.rows import Block, Rows, block_sum, by_blocks, rough_mean, rows_gram, weighted
 
 Kind = Literal["centred", "uncentred", "definite"]
@@ -44,9 +44,9 @@ def _rank(kind: Kind, rows: Rows) -> Array:
 def _orthogonal(route: Route, kind: Kind, rows: Rows) -> Array:
     _, count, size = rows.x.shape
     if count > max(size, routes.SHORT_DATASET):
-        triangles = by_blocks(route, rows, lambda block: jnp.linalg.qr(block.rows, mode="r"))
+        triangles = by_blocks(route, rows, lambda block: gram.triangle(route, block.columns))
         short = triangles.reshape(len(triangles), -1, size)
-        short = jnp.linalg.qr(short, mode="r") if triangles.shape[1] > 1 else short
+        short = gram.triangle(route, short.mT) if triangles.shape[1] > 1 else short
     else:
         short = rows.centred()
     columns = blocks.transpose(to_lanes(route, short))
@@ -94,6 +94,8 @@ def _full(route: Route, kind: Kind, x: Array, weights: Array | None) -> Scatter:
     if count <= size:
         total, raw = rows.centred() if rows.scale is None else rows.centred() * rows.scale, None
         total = total.sum(1)
+    elif route.arithmetic is Arithmetic.SCALAR and not route.tiled:
+        total, raw = one_pass.sums(route, rows)
     else:
         sums = by_blocks(route, rows, lambda b: (b.total(), rows_gram(b.rows, b.columns)))
         total, raw = map(block_sum, sums)
