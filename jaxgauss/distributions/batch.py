@@ -1,6 +1,9 @@
 """The batch axes of a pytree whose leaves keep size-1 axes where they are shared."""
 
+import inspect
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -9,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
+from jaxgauss.kernels import shards
 
 Tree = TypeVar("Tree")
 
@@ -22,6 +26,29 @@ def align(*pairs: tuple[Any, int]) -> list[Any]:
     """Give (tree, number of batch axes) pairs the same number of batch axes."""
     depth = max(own for _, own in pairs)
     return [deepen(tree, depth - own) for tree, own in pairs]
+
+
+def program(*cores: int | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compile a function of batches, and run it on each shard. Its keyword arguments are static.
+
+    `cores` counts the axes of each argument that are not batch axes, or is None for an object with
+    a `batch_shape`. The function gets them all at one depth and in one type.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*trees: Any, **options: Any) -> Any:
+            depths = [
+                0 if tree is None else len(tree.batch_shape) if core is None else tree.ndim - core
+                for tree, core in zip(trees, cores, strict=True)
+            ]
+            dtype = np.result_type(*(leaf.dtype for leaf in jax.tree.leaves(trees)))
+            trees = jax.tree.map(lambda a: a.astype(dtype), align(*zip(trees, depths, strict=True)))
+            return shards.on_each(partial(function, **options), *((t, max(depths)) for t in trees))
+
+        run.__name__ = function.__name__
+        return jax.jit(run, static_argnames=inspect.getfullargspec(function).kwonlyargs)
+
+    return decorate
 
 
 def spread(leaf: Array, shape: tuple[int, ...]) -> Array:

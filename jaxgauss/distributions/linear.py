@@ -12,7 +12,7 @@ from jaxgauss import checks
 from jaxgauss.covariances import Full, check_dense
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import batch
-from jaxgauss.distributions.gaussian import Gaussian, aligned
+from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import density, regression, routes, update
 from jaxgauss.kernels.library import matmul
 
@@ -84,13 +84,8 @@ class LinearGaussian:
         return matrix
 
 
-def _aligned(prior: Gaussian, matrix: Array, noise: Gaussian, *others: Any) -> list[Any]:
-    return aligned(prior, (matrix, matrix.ndim - 2), (noise, len(noise.batch_shape)), *others)
-
-
-@jax.jit
+@batch.program(None, 2, None)
 def _predict(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
-    prior, matrix, noise = _aligned(prior, matrix, noise)
     mean = density.affine(matrix, prior.mean, noise.mean)
     if isinstance(prior.structure, Full) or prior.dim <= noise.dim:
         lower = prior.structure.factor()
@@ -99,9 +94,8 @@ def _predict(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
     return Gaussian(mean, Full(update.predict(matrix, lower, noise.structure.factor())))
 
 
-@jax.jit
+@batch.program(None, 2, None)
 def _joint(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
-    prior, matrix, noise = _aligned(prior, matrix, noise)
     lower, own = prior.structure.factor(), noise.structure.factor()
     shared = np.broadcast_shapes(lower.shape[:-2], matrix.shape[:-2], own.shape[:-2])
     # [[L, 0], [A L, N]] is triangular as it stands.
@@ -114,9 +108,8 @@ def _joint(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
     )
 
 
-@jax.jit
+@batch.program(None, 2, None, 1)
 def _posterior(prior: Gaussian, matrix: Array, noise: Gaussian, z: Array) -> Posterior:
-    prior, matrix, noise, z = _aligned(prior, matrix, noise, (z, z.ndim - 1))
     lower, many = prior.structure.factor(), max(routes.MANY_OBSERVATIONS, 2 * prior.dim)
     if isinstance(noise.structure, Independent) and noise.dim > many:
         spread = noise.structure.spread()

@@ -10,6 +10,7 @@ from jaxgauss import checks
 from jaxgauss.covariances import check_dense
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import density
+from jaxgauss.kernels.shards import on_each
 
 
 def logpdf(x: Any, mean: Any, cov: Any, allow_singular: bool | None = False) -> Array:
@@ -43,5 +44,5 @@ def logpdf(x: Any, mean: Any, cov: Any, allow_singular: bool | None = False) -> 
 
 @jax.jit
 def _logpdf(x: Array, mean: Array, cov: Array) -> tuple[Array, Array]:
-    value = density.logpdf(cov, x, mean)
+    value = on_each(density.logpdf, (cov, cov.ndim - 2), (x, x.ndim - 1), (mean, mean.ndim - 1))
     return value, jnp.isnan(value).any()

@@ -14,12 +14,13 @@ from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic, LowRank,
 from jaxgauss.covariances.diagonal import standard_deviation
 from jaxgauss.distributions.batch import align, deepen
 from jaxgauss.kernels import factor, rules
+from jaxgauss.kernels.shards import on_each
 
 _NOT_FINITE = "holds NaN or infinity"
 
 
 def _full(make: Callable[[Array], Array], matrix: Array, size: int) -> tuple[Covariance, Array]:
-    lower = make(matrix)
+    lower = on_each(make, (matrix, matrix.ndim - 2))
     return Full(lower), jnp.isnan(lower[..., 0, 0])
 
 
@@ -48,7 +49,7 @@ def _build(make: Any, shape: tuple[int, ...], mean: Array, parameter: Any) -> tu
 
 
 def _matrix_faults(name: str, matrix: Array, invalid: Array) -> dict[str, Any]:
-    finite = np.isfinite(np.asarray(matrix)).all((-2, -1))
+    finite = np.isfinite(checks.fetched(matrix)).all((-2, -1))
     if name == "lower":
         hint = "is not lower triangular (transpose an upper factor; pass a covariance to from_cov)"
         return {_NOT_FINITE: ~finite, hint: invalid}
@@ -90,7 +91,7 @@ def from_variance(mean: Any, variance: Any, *, isotropic: bool) -> tuple[Array, 
     make = _isotropic if isotropic else _diagonal
     mean, covariance, invalid, failed = _build(make, (*batch, size), mean, variance)
     if not checks.is_traced(mean, covariance) and failed:
-        finite = np.isfinite(variance).reshape(*own, -1).all(-1)
+        finite = np.isfinite(checks.fetched(variance)).reshape(*own, -1).all(-1)
         checks.refuse("variance", {_NOT_FINITE: ~finite, "is negative": invalid})
     return mean, covariance
 
@@ -120,6 +121,8 @@ def from_loadings(mean: Any, variance: Any, loadings: Any) -> tuple[Array, Covar
     )
     mean, covariance, _, failed = _build(_low_rank, (*batch, size), mean, (variance, loadings))
     if not checks.is_traced(mean, covariance) and failed:
-        checks.refuse("loadings", {_NOT_FINITE: ~np.isfinite(np.asarray(loadings)).all((-2, -1))})
+        checks.refuse(
+            "loadings", {_NOT_FINITE: ~np.isfinite(checks.fetched(loadings)).all((-2, -1))}
+        )
         from_variance(np.zeros(size), variance, isotropic=False)
     return mean, covariance

@@ -31,8 +31,11 @@ def _leading(types: Sequence[Any]) -> Any:
     return max(types, key=lambda t: (len(t.manual_axis_type.varying), t.sharding.mesh.size))
 
 
-def mesh_of(arrays: Sequence[Any]) -> Any:
-    return _leading([jax.typeof(a) for a in arrays]).sharding.mesh
+def are_plain(arrays: Sequence[Any]) -> bool:
+    """Whether the arrays' types say nothing of several devices."""
+    like = _leading([jax.typeof(a) for a in arrays])
+    mesh = like.sharding.mesh
+    return not (mesh.auto_axes or mesh.explicit_axes or like.manual_axis_type.varying)
 
 
 def no_mesh() -> Any:

@@ -53,7 +53,7 @@ def on_each(
         return function(*structure.unflatten(leaves), **{} if axis_name is None else {"axes": axes})
 
     given = axis_name or ()
-    if partition.mesh_of(leaves).size <= 1:
+    if partition.are_plain(leaves):
         return on_leaves(given, *leaves)
     names = [_batch(lead) if isinstance(lead, int) else lead for _, lead in operands]
     depth = max(sum(name != ROWS for name in own) for own in names)
