@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import jax_peers, ours, rows, session
+from benchmarks import jax_peers, ours, rows, session, sweep
 from jaxgauss.kernels import routes
 
 _SHORTEST_TIMING = 0.005
@@ -27,9 +27,12 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--only", default="", help="a regular expression that picks rows by their labels")
     add("--row", nargs="+", action="append", help="a row of your own: WORK B p [n [k]]; repeatable")
+    add("--mode", choices=rows.MODES, default="direct", help="how your own rows are called")
+    add("--random", type=int, metavar="ROWS", help="draw rows from --seed, and list the worst")
     add("--scale", type=int, default=1, help="repeat each batch of more than one this many times")
     add("--dtype", choices=["float32", "float64"], default="float32")
     add("--repeats", type=int, default=7)
+    add("--settle", type=float, default=0.1, help="seconds for other threads to stop spinning")
     add("--seed", type=int, default=0)
     add("--torch", default=sys.executable, help="a Python that has PyTorch")
     add("--route", choices=routes.NAMES, help="force one route")
@@ -55,6 +58,8 @@ def _check(work: str, answers: dict[str, Any]) -> None:
         if work == "gradient":
             # A peer that reads one triangle of the covariance puts the whole gradient there.
             theirs[1] = (theirs[1] + theirs[1].mT) / 2
+        # Axes have no fixed sign, and an imputed covariance comes as a factor.
+        theirs = theirs[:1] if work in ("principal_axes", "impute") else theirs
         for pair in zip(theirs, answers[ours.NAME], strict=False):
             np.testing.assert_allclose(*pair, rtol=2e-3, atol=2e-3, equal_nan=False, err_msg=name)
 
@@ -71,9 +76,11 @@ def _measure(row: rows.Row, sessions: list[Any], options: argparse.Namespace) ->
             owners |= dict.fromkeys(loaded, owner)
             answers |= loaded
     _check(row.work, answers)
-    calls = {name: 1 + int(_SHORTEST_TIMING / own.seconds(name, 1)) for name, own in owners.items()}
+    calls = {
+        name: 1 + int(_SHORTEST_TIMING / own.seconds(name, 1, 0)) for name, own in owners.items()
+    }
     rounds = [
-        {name: owner.seconds(name, calls[name]) for name, owner in owners.items()}
+        {name: owner.seconds(name, calls[name], options.settle) for name, owner in owners.items()}
         for _ in range(options.repeats)
     ]
     seconds = {name: statistics.median(times[name] for times in rounds) for name in owners}
@@ -87,7 +94,7 @@ def _measure(row: rows.Row, sessions: list[Any], options: argparse.Namespace) ->
         "ratio": seconds[peer] / own,
         "jit_ratio": seconds[peer] / jitted,
         "peer_seconds": seconds,
-        "input_bytes": scale * sum(data[name].nbytes for name in rows.INPUTS[row.work]),
+        "input_bytes": min(s.input_bytes() for s in sessions[1:3] if s.ready),
         "compile_seconds": compile_seconds,
         "working_bytes": working_bytes,
     }
@@ -114,11 +121,12 @@ def main() -> None:
     setting["read_bytes_per_second"] = bandwidth = round(_bytes_per_second())
     print(", ".join(f"{key} {value}" for key, value in setting.items()))
     print(
-        f"{'':38}{'ms':>9}  {'fastest peer':20}{'ms':>9}{'ratio':>8}{'in jit':>8}"
+        f"{'':46}{'ms':>9}  {'fastest peer':20}{'ms':>9}{'ratio':>8}{'in jit':>8}"
         f"{'x floor':>9}{'compile s':>11}{'work MB':>9}"
     )
 
-    chosen = [rows.Row(work, *map(int, sizes)) for work, *sizes in options.row or []] or rows.ROWS
+    chosen = [rows.Row(w, *map(int, sizes), mode=options.mode) for w, *sizes in options.row or []]
+    chosen = chosen or (sweep.drawn(options.random, options.seed) if options.random else rows.ROWS)
     route = options.route and routes.named(options.route, backend)
     results = []
     for row in (row for row in chosen if re.search(options.only, row.label())):
@@ -127,7 +135,7 @@ def main() -> None:
         r["floor_ratio"] = r["seconds"] * bandwidth / r["input_bytes"]
         results.append(r)
         print(
-            f"{r['row']:38}{1e3 * r['seconds']:9.3f}  {r['fastest_peer']:20}"
+            f"{r['row']:46}{1e3 * r['seconds']:9.3f}  {r['fastest_peer']:20}"
             f"{1e3 * r['seconds'] * r['ratio']:9.3f}{r['ratio']:8.2f}{r['jit_ratio']:8.2f}"
             f"{r['floor_ratio']:9.1f}"
             f"{r['compile_seconds']:11.1f}{r['working_bytes'] / 1e6:9.1f}",
@@ -135,6 +143,8 @@ def main() -> None:
         )
         if options.json:
             options.json.write_text(json.dumps({"setting": setting, "rows": results}, indent=1))
+    if options.random:
+        sweep.summarise(results)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Plain JAX, and whichever of NumPyro, Distrax and dynamax are installed. All are jitted."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,13 +12,14 @@ import numpy as np
 from jax.scipy.stats import multivariate_normal
 
 from benchmarks.formulas import Formulas
-from benchmarks.rows import STEPS
+from benchmarks.rows import STEPS, kalman_model
 from benchmarks.session import Session
 
 _FORMULAS = Formulas(
     jnp,
     partial(jax.lax.linalg.cholesky, symmetrize_input=False),
     partial(jax.lax.linalg.triangular_solve, left_side=True, lower=True),
+    partial(jnp.linalg.qr, mode="r"),
 )
 
 
@@ -133,23 +135,67 @@ def _dynamax_posterior(mean: Any, cov: Any, matrix: Any, offset: Any, noise: Any
     return mean, _FORMULAS.cholesky(cov)
 
 
+def _dynamax_kalman(series: Any, mean: Any) -> Any:
+    from dynamax.linear_gaussian_ssm import lgssm_filter
+    from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
+
+    turn, sensor = map(jnp.asarray, kalman_model(mean.shape[-1], mean.dtype))
+    unit, noise = (jnp.eye(len(a), dtype=a.dtype) for a in (turn, sensor))
+
+    def run(series: Any, mean: Any) -> Any:
+        result = lgssm_filter(make_lgssm_params(mean, unit, turn, unit, sensor, noise), series)
+        return result.filtered_means[-1], result.marginal_loglik
+
+    return for_each(run, series, mean)
+
+
+def for_each(function: Callable[..., Any], *batches: Any) -> Any:
+    """`vmap`, except that a single problem is run as one."""
+    if len(batches[0]) > 1:
+        return jax.vmap(function)(*batches)
+    return jax.tree.map(lambda a: a[None], function(*(a[0] for a in batches)))
+
+
+def _sample(mean: Any, lower: Any) -> Any:
+    white = jax.random.normal(jax.random.key(0), mean.shape, mean.dtype)
+    return mean + (lower * white[:, None]).sum(-1)
+
+
+def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The results, and the gradient of half their squares in every floating-point input."""
+
+    @wraps(function)
+    def run(*arguments: Any) -> Any:
+        results, pull = jax.vjp(function, *arguments)
+        slopes = [a for a in jax.tree.leaves(pull(results)) if a.dtype != jax.dtypes.float0]
+        return *jax.tree.leaves(results), slopes
+
+    return run
+
+
 class OnDevice(Session):
     def put(self, array: np.ndarray) -> Any:
-        return jax.device_put(array)
+        return array if self.row.mode == "host" else jax.device_put(array)
 
     def wait(self, result: Any) -> Any:
-        return jax.block_until_ready(result)
+        for a in result if isinstance(result, tuple) else [result]:
+            (a[0] if isinstance(a, list) else a).block_until_ready()
+        return result
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(_with_gradient(function) if self.row.mode == "grad" else function)
 
 
 class Peers(OnDevice):
     def contenders(self, work: str) -> dict[str, Callable[..., Any]]:
-        table = _FORMULAS.table("plain JAX")
+        table: dict[str, dict[str, Callable[..., Any]]] = defaultdict(dict)
         table["logpdf"]["jax.scipy"] = lambda x, mean, cov: multivariate_normal.logpdf(x, mean, cov)
         table["fit"]["jnp.cov"] = _fit_by_cov
-        table["fit_groups"] = {"segment_sum": partial(_fit_groups, self.row.count)}
-        table["fit_em"] = {"plain JAX": _fit_em}
+        table["fit_groups"]["segment_sum"] = partial(_fit_groups, self.row.count)
+        table["fit_em"]["plain JAX"] = _fit_em
+        table["sample"]["plain JAX"] = _sample
         for name, kind in {"mixture": "full", "mixture_diagonal": "diag"}.items():
-            table[name] = {"plain JAX": jax.vmap(partial(_mixture, kind == "full"))}
+            table[name]["plain JAX"] = jax.vmap(partial(_mixture, kind == "full"))
             if find_spec("gmmx") and self.row.batch == 1:
                 table[name]["gmmx"] = partial(_gmmx_mixture, kind)
         if find_spec("numpyro"):
@@ -160,5 +206,7 @@ class Peers(OnDevice):
             table["score_samples"]["Distrax"] = _distrax_score
         if find_spec("dynamax"):
             table["posterior"]["dynamax"] = _dynamax_posterior
-        table["gradient"] = {name: gradient(f) for name, f in table["logpdf"].items()}
-        return {name: jax.jit(f) for name, f in table.get(work, {}).items()}
+            table["kalman"]["dynamax"] = _dynamax_kalman
+        own = "logpdf" if work == "gradient" else work
+        found = _FORMULAS.contenders("plain JAX", own) | table[own]
+        return {k: self.compiled(f if own == work else gradient(f)) for k, f in found.items()}

@@ -3,25 +3,30 @@
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import jax
 import numpy as np
 
 import jaxgauss as jg
-from benchmarks.jax_peers import OnDevice, gradient
-from benchmarks.rows import CHUNKS, STEPS
+from benchmarks.jax_peers import OnDevice, for_each, gradient
+from benchmarks.rows import CHUNKS, STEPS, kalman_model
 from benchmarks.session import arguments_of
 
 # A fixed number of steps is reported as not converged.
 warnings.simplefilter("ignore", jg.FitWarning)
 
+_KEY = np.zeros(2, np.uint32)
 NAME, JITTED = "jaxgauss", "jaxgauss under jit"
 
 
 def _parts(g: jg.Gaussian) -> tuple[Any, Any]:
     return g.mean, g.structure.factor()
+
+
+def _spread(g: jg.Gaussian) -> tuple[Any, Any]:
+    return g.mean, g.variance
 
 
 def _condition(prior: jg.Gaussian, values: Any) -> Any:
@@ -37,11 +42,56 @@ def _mixture(covariance: str, x: Any, start: Any) -> Any:
     count = start.shape[1]
     init = jg.Mixture.from_weights(np.ones(count, x.dtype), jg.Gaussian.isotropic(start, 1))
     options = {"covariance": covariance, "init": init, "max_iter": STEPS, "tol": 0}
-    model = jg.fit_mixture(jax.random.key(0), x, count, **options).model
+    model = jg.fit_mixture(_KEY, x, count, **options).model
     return model.weights, model.components.mean
 
 
+def _kalman(series: Any, mean: Any) -> Any:
+    motion, sensor = (
+        jg.LinearGaussian(a, jg.Gaussian.from_cholesky(0, np.eye(len(a), dtype=a.dtype)))
+        for a in kalman_model(mean.shape[-1], mean.dtype)
+    )
+
+    def step(state: Any, z: Any) -> Any:
+        posterior, evidence = sensor.posterior(state[0], z)
+        return (motion.predict(posterior), posterior.mean), evidence
+
+    def run(series: Any, mean: Any) -> Any:
+        prior = jg.Gaussian.from_cholesky(mean, np.eye(len(mean), dtype=mean.dtype))
+        (_, last), evidence = jax.lax.scan(step, (prior, mean), series)
+        return last, evidence.sum()
+
+    return for_each(run, series, mean)
+
+
+def _axes(prior: jg.Gaussian) -> Any:
+    variances, axes = prior.principal_axes()
+    return variances[..., ::-1], axes
+
+
 WORKS = {
+    "kalman": jax.jit(_kalman),
+    "log_prob": lambda prior, x: prior.log_prob(x),
+    "shared": lambda x, mean, cov: jg.logpdf(x, mean[..., None, :], cov[..., None, :, :]),
+    "diagonal": lambda x, mean, variance: jg.Gaussian.diagonal(mean, variance).log_prob(x),
+    "whiten": lambda prior, x: prior.whiten(x),
+    "from_cov": lambda mean, cov: _parts(jg.Gaussian.from_cov(mean, cov))[1],
+    "from_precision": lambda mean, cov: _parts(jg.Gaussian.from_precision(mean, cov))[1],
+    "cov": lambda prior: prior.cov,
+    "precision": lambda prior: prior.precision,
+    "entropy": lambda prior: prior.entropy(),
+    "sample": lambda prior: prior.sample(_KEY),
+    "principal_axes": _axes,
+    "marginal": lambda prior: _parts(prior.marginal(range(prior.dim // 2, prior.dim))),
+    "affine": lambda prior, matrix, offset: _parts(prior.affine(matrix, offset)),
+    "predict": lambda sensor, prior: _parts(sensor.predict(prior)),
+    "impute": lambda prior, holes: _parts(prior.impute(holes)),
+    "kl_divergence": lambda prior, other: jg.kl_divergence(prior, other),
+    "wasserstein": lambda prior, other: jg.wasserstein(prior, other),
+    "mixture_score": lambda blend, x: blend.score_samples(x),
+    "fit_diagonal": lambda x: _spread(jg.fit(x, covariance="diagonal").model),
+    "fit_few_hard": lambda x: _parts(jg.fit(x).model),
+    "fit_all_hard": lambda x: _parts(jg.fit(x).model),
     "mixture": partial(_mixture, "full"),
     "mixture_diagonal": partial(_mixture, "diagonal"),
     "logpdf": lambda x, mean, cov: jg.logpdf(x, mean, cov),
@@ -69,7 +119,12 @@ def with_models(work: str, data: dict[str, Any]) -> dict[str, Any]:
     """`data`, and the objects that a work starts from."""
     if "lower" in data and not work.startswith("fit"):
         data["prior"] = jg.Gaussian.from_cholesky(data["mean"], data["lower"])
-    if work == "posterior":
+    if "other_lower" in data:
+        data["other"] = jg.Gaussian.from_cholesky(data["x"], data["other_lower"])
+    if "lowers" in data:
+        parts = jg.Gaussian.from_cholesky(data["start"], data["lowers"])
+        data["blend"] = jg.Mixture.from_weights([1] * parts.batch_shape[-1], parts)
+    if "noise" in data:
         noise = jg.Gaussian.from_cholesky(data["offset"], data["noise_lower"])
         data["sensor"] = jg.LinearGaussian(data["matrix"], noise)
     return data
@@ -79,11 +134,12 @@ class Ours(OnDevice):
     def contenders(self, work: str) -> dict[str, Callable[..., Any]]:
         data = with_models(work, self.data)
         self.function = WORKS.get(work) or partial(_SIZED_WORKS[work], self.row)
+        if self.row.mode == "vmap":
+            self.function = wraps(self.function)(jax.vmap(self.function))
         # A stream is read on the host.
-        return {
-            NAME: self.function,
-            JITTED: self.function if "host" in data else jax.jit(self.function),
-        }
+        jitted = self.function if "host" in data else self.compiled(self.function)
+        self.traced = jitted if self.row.mode in ("vmap", "grad") else self.function
+        return {NAME: self.traced, JITTED: jitted}
 
     def cost(self) -> tuple[float, int]:
         """Seconds to trace and compile from cold, and bytes of working memory on the device."""
@@ -93,5 +149,5 @@ class Ours(OnDevice):
         if "host" in self.data:
             self.function(arguments[0][: CHUNKS * 100])
             return time.perf_counter() - start, 0
-        compiled = jax.jit(self.function).lower(*arguments).compile()
+        compiled = jax.jit(self.traced).lower(*arguments).compile()
         return time.perf_counter() - start, compiled.memory_analysis().temp_size_in_bytes

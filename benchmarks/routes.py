@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import ours, rows
-from benchmarks.formulas import Formulas
+from benchmarks.formulas import DENSE
 from benchmarks.session import arguments_of
 from jaxgauss.kernels import routes
 
@@ -26,7 +26,6 @@ _WRITTEN_OUT = 16
 _PERIOD = 61
 """Distinct problems, repeated to fill the batch. A prime, so that a wrapped index shows."""
 _HOPELESS = 3
-_DENSE = Formulas(np, np.linalg.cholesky, np.linalg.solve)
 
 
 def _dense_gradient(x: Any, mean: Any, cov: Any) -> Any:
@@ -41,12 +40,12 @@ class _Case:
     def __init__(self, work: str, size: int, size_bytes: float, dtype: str) -> None:
         count = {"fit": 16 * size, "score_samples": 512, "posterior": max(size // 2, 1)}
         base = rows.generate(rows.Row(work, _PERIOD, size, count.get(work, 0)), dtype, 0)
-        each = sum(base[name].nbytes for name in rows.INPUTS[work]) / _PERIOD
+        dense = {"gradient": _dense_gradient, "score_samples": DENSE.score_by_solving}
+        formula = dense.get(work) or getattr(DENSE, work)
+        each = sum(a.nbytes for a in arguments_of(formula, base)) / _PERIOD
         self.batch = max(int(size_bytes / each), _PERIOD) | 1
         self.bytes, self.function = self.batch * each, ours.WORKS[work]
-        dense = {"gradient": _dense_gradient, "score_samples": _DENSE.score_by_solving}
         wide = {name: a.astype(float) for name, a in base.items()}
-        formula = dense.get(work) or getattr(_DENSE, work)
         self.expected = formula(*arguments_of(formula, wide))
         data = ours.with_models(work, jax.device_put(base))
         repeat = jax.jit(partial(jax.tree.map, lambda a: a[jnp.arange(self.batch) % _PERIOD]))

@@ -16,13 +16,21 @@ class Row:
     """Rows in each dataset, observations of each state, or groups."""
     parts: int = 0
     """Factors or components."""
+    mode: str = "direct"
+    """One of `MODES`."""
 
     def label(self, scale: int = 1) -> str:
-        name = {"posterior": "q", "fit_groups": "groups"}.get(self.work, "n")
+        name = "q" if self.work in SENSING else "groups" if self.work == "fit_groups" else "n"
         sizes = {"B": self.batch * scale, name: self.count, "p": self.size, "k": self.parts}
-        return " ".join([self.work, *(f"{key}={size}" for key, size in sizes.items() if size)])
+        words = [self.work, *(f"{key}={size}" for key, size in sizes.items() if size)]
+        return " ".join(words if self.mode == "direct" else [*words, self.mode])
 
 
+MODES = ["direct", "vmap", "grad", "host"]
+"""In the last, the data start as NumPy arrays."""
+SENSING = ["posterior", "predict", "affine"]
+_HARD = slice(49, -8, 100)
+"""One dataset in a hundred, away from the ends at which answers are compared."""
 CHUNKS = 100
 """In a stream."""
 STEPS = 10
@@ -55,28 +63,14 @@ ROWS = [
     Row("mixture", 1, 16, 2**18, 16),
     Row("mixture", 2048, 4, 256, 3),
     Row("mixture_diagonal", 1, 128, 2**15, 256),
+    Row("fit_few_hard", 2**15, 8, 128),
+    Row("fit_all_hard", 2**15, 8, 128),
+    Row("kalman", 1, 4, 1000),
+    Row("kalman", 10_000, 4, 100),
+    Row("logpdf", 1, 8, mode="host"),
     Row("logpdf", 1, 8),
     Row("logpdf", 256, 128),
 ]
-
-INPUTS = {
-    "logpdf": ["x", "mean", "cov"],
-    "gradient": ["x", "mean", "cov"],
-    "score_samples": ["x", "mean", "lower"],
-    "fit": ["x"],
-    "fit_weighted": ["x", "weights"],
-    "fit_shrunk": ["x"],
-    "fit_groups": ["x", "labels"],
-    "fit_stream": ["host"],
-    "fit_em": ["x"],
-    "mixture": ["x"],
-    "mixture_diagonal": ["x"],
-    "observed": ["x", "mean", "lower", "seen"],
-    "low_rank": ["x", "mean", "variance", "loadings"],
-    "condition": ["values", "mean", "cov"],
-    "posterior": ["mean", "cov", "matrix", "offset", "noise", "z"],
-}
-"""The least that each work must read."""
 
 
 def generate(row: Row, dtype: str, seed: int) -> Data:
@@ -86,60 +80,56 @@ def generate(row: Row, dtype: str, seed: int) -> Data:
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal((row.batch, *shape), dtype=np.dtype(dtype))
 
-    def covariance(size: int) -> tuple[np.ndarray, np.ndarray]:
-        root = normal(size, 2 * size + 8)
+    def covariance(size: int, *shape: int) -> tuple[np.ndarray, np.ndarray]:
+        root = normal(*shape, size, 2 * size + 8)
         cov = root @ root.mT / root.shape[-1]
         return cov, np.linalg.cholesky(cov)
 
     size, mean = row.size, normal(row.size)
     if row.work == "fit_groups":
-        return {
-            "x": mean + 3,
-            "labels": rng.permutation(np.arange(row.batch, dtype=np.int32) % row.count),
-        }
+        labels = rng.permutation(np.arange(row.batch, dtype=np.int32) % row.count)
+        return {"x": mean + 3, "labels": labels}
     if row.work == "fit_stream":
         return {"host": mean + 3}
+    if row.work == "kalman":
+        return {"series": normal(row.count, max(size // 2, 1)), "mean": mean}
     if row.work.startswith("mixture"):
         centres = normal(row.parts, size) * 4 / size**0.5
         x = centres[:, np.arange(row.count) % row.parts] + normal(row.count, size)
-        return {"x": x, "start": centres + normal(row.parts, size) / size}
+        lowers = {"lowers": covariance(size, row.parts)[1]} if row.work == "mixture_score" else {}
+        return {"x": x, "start": centres + normal(row.parts, size) / size, **lowers}
+    if row.work == "diagonal":
+        return {"x": normal(size), "mean": mean, "variance": 1 + normal(size) ** 2}
     if row.work == "low_rank":
-        variance, loadings = 1 + normal(size) ** 2, normal(size, row.parts) / 4
-        return {
-            "x": normal(row.count, size),
-            "mean": mean,
-            "variance": variance,
-            "loadings": loadings,
-        }
+        model = {"variance": 1 + normal(size) ** 2, "loadings": normal(size, row.parts) / 4}
+        return {"x": normal(row.count, size), "mean": mean, **model}
     cov, lower = covariance(size)
-    if row.work.startswith("fit") or row.work == "score_samples":
+    data = {"mean": mean, "cov": cov, "lower": lower}
+    if row.work.startswith("fit") or row.work in ("score_samples", "shared"):
+        if row.work.endswith("hard"):
+            # Squaring the data would lose the last pivot.
+            lower[_HARD if row.work == "fit_few_hard" else slice(None), -1, -1] *= 1e-3
         x = normal(row.count, size) @ lower.mT + mean[:, None]
         if row.work == "fit_em":
             x[rng.random(x.shape) < 0.2] = np.nan
-        return {"x": x, "mean": mean, "lower": lower, "weights": abs(normal(row.count))}
-    if row.work == "observed":
-        return {
-            "x": normal(size),
-            "mean": mean,
-            "cov": cov,
-            "lower": lower,
-            "seen": normal(size) < 1,
-        }
-    if row.work == "condition":
-        return {"values": normal(size - size // 2), "mean": mean, "cov": cov, "lower": lower}
-    if row.work == "posterior":
+        return data | {"x": x, "weights": abs(normal(row.count))}
+    if row.work in SENSING:
         noise, noise_lower = covariance(row.count)
-        sensor = {
-            "matrix": normal(row.count, size),
-            "offset": normal(row.count),
-            "z": normal(row.count),
-        }
-        return {
-            "mean": mean,
-            "cov": cov,
-            "lower": lower,
-            "noise": noise,
-            "noise_lower": noise_lower,
-            **sensor,
-        }
-    return {"x": normal(size), "mean": mean, "cov": cov}
+        sensor = {"matrix": normal(row.count, size), "offset": normal(row.count)}
+        return data | sensor | {"z": normal(row.count), "noise": noise, "noise_lower": noise_lower}
+    if row.work in ("kl_divergence", "wasserstein"):
+        data["other_lower"] = covariance(size)[1]
+    x, seen = normal(size), normal(size) < 1
+    return data | {
+        "x": x,
+        "seen": seen,
+        "holes": np.where(seen, x, np.nan),
+        "values": x[:, size // 2 :],
+    }
+
+
+def kalman_model(size: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The filters' transition and sensor. Both noises and the first state have covariance I."""
+    rng = np.random.default_rng(0)
+    turn = 0.9 * np.linalg.qr(rng.standard_normal((size, size))).Q
+    return turn.astype(dtype), rng.standard_normal((max(size // 2, 1), size)).astype(dtype)

@@ -9,18 +9,17 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.formulas import Formulas
+from benchmarks.formulas import DENSE
 from benchmarks.rows import CHUNKS, STEPS, Row
 
 _COMPARED = 8
-_SETTLE = 0.1
 
 
 def arguments_of(function: Callable[..., Any], data: dict[str, Any]) -> list[Any]:
@@ -47,6 +46,11 @@ class Session(ABC):
         arguments = arguments_of(function, self.data)
         return lambda: function(*arguments)
 
+    def input_bytes(self) -> int:
+        """The least that a contender reads."""
+        functions = self.contenders(self.row.work).values()
+        return min(sum(a.nbytes for a in arguments_of(f, self.data)) for f in functions)
+
     def load(self, sizes: dict[str, Any], path: str, scale: int) -> dict[str, Any]:
         """Warm up each contender, and give the two ends of its answers."""
         self.row, self.data, self.ready = Row(**sizes), {}, {}
@@ -62,11 +66,14 @@ class Session(ABC):
         return [
             [self.fetch(a[:_COMPARED]).tolist(), self.fetch(a[-_COMPARED:]).tolist()]
             for a in arrays
+            if not isinstance(
+                a, list
+            )  # Gradients come as a list. Contenders differ in their inputs.
         ]
 
-    def seconds(self, name: str, calls: int) -> float:
+    def seconds(self, name: str, calls: int, settle: float) -> float:
         # The thread pools of the contender before spin for a while, and would take a core.
-        time.sleep(_SETTLE)
+        time.sleep(settle)
         self.wait(self.ready[name]())
         start = time.perf_counter()
         for _ in range(calls):
@@ -83,6 +90,15 @@ def _fit_stream(host: np.ndarray) -> Any:
         gram = gram + (centred.T @ centred).astype(float)
     offset = total / len(host)
     return shift + offset, np.linalg.cholesky(gram / len(host) - np.outer(offset, offset))
+
+
+@cache
+def _scipy() -> Any:
+    return importlib.import_module("scipy.stats").multivariate_normal
+
+
+def _scipy_logpdf(x: np.ndarray, mean: np.ndarray, cov: np.ndarray) -> Any:
+    return _scipy().logpdf(x[0], mean[0], cov[0])[None]
 
 
 def _scikit_learn(kind: str, x: np.ndarray, start: np.ndarray) -> Any:
@@ -106,12 +122,13 @@ class NumPy(Session):
     def contenders(self, work: str) -> dict[str, Callable[..., Any]]:
         if work == "fit_stream":
             return {"NumPy": _fit_stream}
-        if self.platform != "cpu":
+        if self.platform != "cpu" or self.row.mode == "grad":
             return {}
         if work.startswith("mixture") and self.row.batch == 1 and find_spec("sklearn"):
             return {"scikit-learn": partial(_scikit_learn, "full" if work == "mixture" else "diag")}
-        # NumPy has no triangular solve.
-        return Formulas(np, np.linalg.cholesky, np.linalg.solve).table("NumPy").get(work, {})
+        if work == "logpdf" and self.row.batch == 1:
+            return {"NumPy": DENSE.logpdf, "SciPy": _scipy_logpdf}
+        return DENSE.contenders("NumPy", work)
 
 
 class Remote:

@@ -1,6 +1,7 @@
 """PyTorch, with validation off."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ _FORMULAS = Formulas(
     torch,
     lambda a: torch.linalg.cholesky_ex(a).L,
     lambda lower, b: torch.linalg.solve_triangular(lower, b, upper=False),
+    lambda a: torch.linalg.qr(a, mode="reduced" if a.requires_grad else "r").R,
 )
 
 
@@ -34,6 +36,18 @@ def _gradient(logpdf: Callable[..., Any]) -> Callable[..., Any]:
     return gradient
 
 
+def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def run(*arguments: Any) -> Any:
+        arguments = tuple(a.detach().requires_grad_(a.is_floating_point()) for a in arguments)
+        results = function(*arguments)
+        results = results if isinstance(results, tuple) else (results,)
+        values, leaves = [a.detach() for a in results], [a for a in arguments if a.requires_grad]
+        return *values, list(torch.autograd.grad(results, leaves, values))
+
+    return run
+
+
 class Peers(Session):
     def __init__(self, platform: str) -> None:
         self.device = "cpu" if platform == "cpu" else "cuda"
@@ -42,11 +56,13 @@ class Peers(Session):
         return torch.__version__
 
     def contenders(self, work: str) -> dict[str, Callable[..., Any]]:
-        table = _FORMULAS.table("PyTorch")
-        table["logpdf"]["torch.distributions"] = _logpdf
-        table["score_samples"]["torch.distributions"] = _score
-        table["gradient"] = {name: _gradient(f) for name, f in table["logpdf"].items()}
-        return table.get(work, {})
+        own = "logpdf" if work == "gradient" else work
+        found = _FORMULAS.contenders("PyTorch", own)
+        if classes := {"logpdf": _logpdf, "score_samples": _score}.get(own):
+            found["torch.distributions"] = classes
+        if self.row.mode == "grad":
+            return {name: _with_gradient(f) for name, f in found.items()}
+        return {name: f if own == work else _gradient(f) for name, f in found.items()}
 
     def put(self, array: np.ndarray) -> Any:
         return torch.from_numpy(array).to(self.device)
