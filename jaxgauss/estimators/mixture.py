@@ -37,6 +37,7 @@ def fit_mixture(
     restarts: int = 1,
     max_iter: int = 5000,
     tol: float | None = None,
+    added_variance: Any = None,
     missing: str = "flag",
     progress: bool = False,
 ) -> Fit:
@@ -53,6 +54,8 @@ def fit_mixture(
         max_iter: The most steps.
         tol: A dataset stops once a step promises less than this in log-likelihood per row. The
             default is 1e-8, or 1e-11 in float64. With 0 it takes exactly `max_iter` steps.
+        added_variance: A number or (..., p), in the data's units, that each step adds to the
+            diagonal of every covariance. It keeps components from collapsing.
         progress: Show a bar, in a direct call.
     """
     checks.option("covariance", covariance, ["full", "tied", "diagonal", "isotropic"])
@@ -72,7 +75,10 @@ def fit_mixture(
                 f"init must have k = {k} and p = {x.shape[-1]}, and restarts must be 1: {init}"
             )
         shapes["init"] = init.batch_shape
-    tol = tolerance(tol)
+    added = None if added_variance is None else _added(added_variance, x.shape[-1], dtype)
+    if added is not None:
+        shapes["added_variance"] = added.shape[:-1]
+    batch, tol = checks.batch_shape(**shapes), tolerance(tol)
     tol = (1e-8 if dtype == np.float32 else 1e-11) if tol is None else tol
     settings = Form(covariance, missing == "em"), missing, k, restarts
     limits = checks.whole_number("max_iter", max_iter, 0), tol**0.5, bool(progress)
@@ -80,10 +86,19 @@ def fit_mixture(
     with tqdm(unit=" steps", disable=not progress) as bar:
         _bars.append(bar)
         try:
-            return reported(_fit(key, data, init, checks.batch_shape(**shapes), *settings, *limits))
+            return reported(_fit(key, data, init, added, batch, *settings, *limits))
         finally:
             jax.effects_barrier()
             _bars.remove(bar)
+
+
+def _added(variance: Any, size: int, dtype: np.dtype) -> Array:
+    added = checks.cast(checks.as_array("added_variance", variance), dtype)
+    added = checks.as_vector("added_variance", added if added.ndim else added.repeat(size), size)
+    valid = ((added >= 0) & (added < np.inf)).all(-1)
+    if not checks.is_traced(valid):
+        checks.refuse("added_variance", {"is negative or not finite": ~valid})
+    return jnp.where(valid[..., None], added, jnp.nan)
 
 
 def _report(running: Array) -> None:
@@ -125,11 +140,12 @@ def _best(form: Form, outcome: iteration.Outcome, rows: Rows, restarts: int) -> 
     return jax.tree.map(lambda a: a[jnp.arange(len(best)) * restarts + best], outcome)
 
 
-@partial(jax.jit, static_argnums=range(3, 11))
+@partial(jax.jit, static_argnums=range(4, 12))
 def _fit(
     key: Array,
     data: Data,
     init: Any,
+    added: Array | None,
     batch: tuple[int, ...],
     form: Form,
     missing: str,
@@ -145,6 +161,8 @@ def _fit(
         x, weights = jnp.zeros((len(x), 1, x.shape[2]), x.dtype), jnp.zeros((len(x), 1), x.dtype)
     rows, seen, spread = _standardised(form, x, weights)
     centre, scale = rows.frame[:, 0] + (0 if origin is None else origin), 1 / rows.frame[:, 1]
+    if added is not None:
+        rows = rows._replace(added=batches.flatten(added, batch, 1) / scale / scale)
     if init is None:
         start = mixture_start.by_k_means(form, key, lax.stop_gradient(rows), count, restarts)
     else:
@@ -166,6 +184,8 @@ def _fit(
 
     empty = (seen == 0).any(1)
     failed = empty | ~jnp.isfinite(spread).all(1)
+    if rows.added is not None:
+        failed |= jnp.isnan(rows.added).any(1)
     causes = {
         Status.EMPTY: empty,
         Status.NON_FINITE: failed,

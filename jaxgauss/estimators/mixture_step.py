@@ -9,6 +9,7 @@ from jax import Array
 from jaxgauss.covariances.base import embed_diagonal
 from jaxgauss.kernels import density, factor, responsibility, rules
 from jaxgauss.kernels.em_blocks import Model, Sums
+from jaxgauss.kernels.library import matmul
 
 
 class Parameters(NamedTuple):
@@ -34,6 +35,8 @@ class Rows(NamedTuple):
     x: Array
     weights: Array | None
     frame: Array
+    added: Array | None = None
+    """Standardised variances (datasets, p) that every component gets on top of its rows' own."""
 
 
 class Form(NamedTuple):
@@ -55,10 +58,15 @@ def expect(
     own = now.means, whitener.reshape(problems, -1, size), bias[..., None]
     own = *own, jnp.full((problems, 1, 1), sharpness, bias.dtype)
     own, active = jax.tree.map(lambda a: a.reshape(len(rows.x), -1, *a.shape[1:]), (own, active))
-    x, weights, frame = jax.tree.map(lambda a: a[:, None], rows)
+    x, weights, frame = jax.tree.map(lambda a: a[:, None], rows[:3])
     sums = responsibility.sums(Model(frame, *own), x, weights, active, full=full, holes=form.holes)
     mass, first, second, likelihood = (a.reshape(problems, *a.shape[2:]) for a in sums)
-    return Sums(mass[..., 0], first, second.reshape(whitener.shape), likelihood[:, 0, 0])
+    second = second.reshape(whitener.shape)
+    if rows.added is not None:
+        # The moments that the rows would have under independent noise of that variance.
+        noise = mass * jnp.repeat(rows.added, problems // len(rows.x), axis=0)[:, None]
+        second += matmul(whitener * noise[:, :, None], whitener.mT) if full else noise * whitener**2
+    return Sums(mass[..., 0], first, second, likelihood[:, 0, 0])
 
 
 def maximise(form: Form, now: Parameters, sums: Sums) -> tuple[Parameters, Array]:
