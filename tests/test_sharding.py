@@ -162,6 +162,19 @@ def test_derivatives_and_vmap_over_sharded_rows(kind):
 
 
 @sharded
+def test_the_gradient_of_a_mixture_over_sharded_rows():
+    def loss(x, axis=None):
+        fit = jg.fit_mixture(jax.random.key(0), x, 2, axis_name=axis)
+        return fit.model.components.entropy().sum() + fit.log_likelihood / fit.count
+
+    x, mesh = clusters((60, 2)), mesh_of("manual")
+    expected = jax.grad(loss)(x)
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(lambda x: loss(x, "d"), in_specs=P("d"), out_specs=P())
+        assert_same(jax.jit(jax.grad(mapped))(jax.device_put(x, P("d"))), expected)
+
+
+@sharded
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_the_gradient_of_a_shared_covariance_is_added_up_in_place(kind):
     def job(x):

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.distributions import batch
+from jaxgauss.kernels import shards
 
 Step = Callable[[Any, Any, Array | None], tuple[Any, Array]]
 """Its last argument says which problems are still running. It may skip the others.
@@ -81,17 +82,17 @@ def iterate(
     return lax.while_loop(lambda state: running(state[0]).any(), advance, state)[0]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def implicit(step: Step, max_iter: int, parameters: Any, data: Any) -> Any:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def implicit(step: Step, max_iter: int, axes: shards.Axes, parameters: Any, data: Any) -> Any:
     """`parameters`, which are a fixed point of `step`, as a function of `data`."""
     return parameters
 
 
 @implicit.defjvp
-def _implicit_jvp(step: Step, max_iter: int, primals: Any, tangents: Any) -> Any:
+def _implicit_jvp(step: Step, max_iter: int, axes: shards.Axes, primals: Any, tangents: Any) -> Any:
     # θ = F(θ, data) gives (I - J) dθ = F' d(data), with J = ∂F/∂θ. The series Σ Jᵏ converges at the
     # rate of the iteration itself, and needs the memory of one step.
-    parameters, data = implicit(step, max_iter, *primals), primals[1]
+    parameters, data = implicit(step, max_iter, axes, *primals), primals[1]
     _, pushed = jax.jvp(lambda data: step(parameters, data, None)[0], (data,), (tangents[1],))
     _, jacobian = jax.linearize(lambda theta: step(theta, data, None)[0], parameters)
 
@@ -105,12 +106,18 @@ def _implicit_jvp(step: Step, max_iter: int, primals: Any, tangents: Any) -> Any
 
         return iterate(add_term, right, None, max(max_iter, 1000), None).parameters
 
+    def agreed(tree: Any) -> Any:
+        # This changes no tangent. Its transpose gives all the devices one series to sum.
+        return jax.tree.map(lambda a: shards.total(a, axes) / shards.total(1, axes), tree)
+
     def apply(direction: Any) -> Any:
-        return jax.tree.map(jnp.subtract, direction, jacobian(direction))
+        return jax.tree.map(jnp.subtract, direction, jacobian(agreed(direction)))
 
-    return parameters, lax.custom_linear_solve(apply, pushed, series, series)
+    return parameters, agreed(lax.custom_linear_solve(apply, pushed, series, series))
 
 
-def fixed_point(step: Step, start: Any, data: Any, max_iter: int, tol: float | None) -> Outcome:
+def fixed_point(
+    step: Step, start: Any, data: Any, max_iter: int, tol: float | None, axes: shards.Axes = ()
+) -> Outcome:
     outcome = iterate(step, start, data, max_iter, tol)
-    return outcome._replace(parameters=implicit(step, max_iter, outcome.parameters, data))
+    return outcome._replace(parameters=implicit(step, max_iter, axes, outcome.parameters, data))

@@ -97,7 +97,7 @@ def fit_incomplete(groups: Groups, x: Array, origin: Array | None, options: Opti
         data = groups, x, centre, spread, rules.nonzero(count)
         start = jnp.zeros_like(spread), embed_diagonal(jnp.ones_like(spread))
         step = partial(_step, known is not None)
-        outcome = fixed_point(step, start, data, options.max_iter, options.tol)
+        outcome = fixed_point(step, start, data, options.max_iter, options.tol, groups.axes)
         shift, lower = outcome.parameters
         free = (spread > 0)[:, None]
         mean = origin + (centre[0] + (centre[1] + spread * shift))

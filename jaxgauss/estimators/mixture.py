@@ -1,7 +1,7 @@
 """Gaussian mixtures by EM, for each dataset in a batch."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,24 @@ from jaxgauss.estimators import inputs, iteration, mixture_start, summary
 from jaxgauss.estimators.estimate import first_cause, pooled, too_fine
 from jaxgauss.estimators.inputs import Data
 from jaxgauss.estimators.mixture_step import Form, Parameters, Rows, expect, step
-from jaxgauss.estimators.options import tolerance
+from jaxgauss.estimators.options import spread_parameters, tolerance
 from jaxgauss.estimators.result import Fit, reported
+from jaxgauss.kernels import shards
 from jaxgauss.kernels.density import HALF_LOG_TWO_PI
+from jaxgauss.kernels.partition import are_plain
 from jaxgauss.status import Status
 
 _bars: list[Any] = []
+
+
+class _Plan(NamedTuple):
+    covariance: str
+    missing: str
+    k: int
+    restarts: int
+    max_iter: int
+    tol: float
+    progress: bool
 
 
 def fit_mixture(
@@ -40,6 +52,7 @@ def fit_mixture(
     added_variance: Any = None,
     missing: str = "flag",
     progress: bool = False,
+    axis_name: Any = None,
 ) -> Fit:
     """Fit a mixture of `k` Gaussians to each dataset in `x` (..., n, p). O(n k p²) a step.
 
@@ -47,7 +60,7 @@ def fit_mixture(
 
     Args:
         key: For the k-means++ starts.
-        x: As in `fit`, like `weights` and `missing`.
+        x: As in `fit`, like `weights`, `missing` and `axis_name`.
         covariance: "full", "tied" (one for all components), "diagonal" or "isotropic".
         init: A mixture to start from, in place of k-means.
         restarts: How many starts to run. The likeliest fit that has not collapsed is kept.
@@ -56,7 +69,7 @@ def fit_mixture(
             default is 1e-8, or 1e-11 in float64. With 0 it takes exactly `max_iter` steps.
         added_variance: A number or (..., p), in the data's units, that each step adds to the
             diagonal of every covariance. It keeps components from collapsing.
-        progress: Show a bar, in a direct call.
+        progress: Show a bar, in a direct call on one device.
     """
     checks.option("covariance", covariance, ["full", "tied", "diagonal", "isotropic"])
     checks.option("missing", missing, ["flag", "drop", "em"])
@@ -78,15 +91,16 @@ def fit_mixture(
     added = None if added_variance is None else _added(added_variance, x.shape[-1], dtype)
     if added is not None:
         shapes["added_variance"] = added.shape[:-1]
-    batch, tol = checks.batch_shape(**shapes), tolerance(tol)
+    checks.batch_shape(**shapes)
+    tol = tolerance(tol)
     tol = (1e-8 if dtype == np.float32 else 1e-11) if tol is None else tol
-    settings = Form(covariance, missing == "em"), missing, k, restarts
-    limits = checks.whole_number("max_iter", max_iter, 0), tol**0.5, bool(progress)
-    data = inputs.rounded(x, weights, dtype)
+    data, max_iter = inputs.rounded(x, weights, dtype), checks.whole_number("max_iter", max_iter, 0)
+    progress = bool(progress) and are_plain(jax.tree.leaves((data, init, added)))
+    plan = _Plan(covariance, missing, k, restarts, max_iter, tol**0.5, progress)
     with tqdm(unit=" steps", disable=not progress) as bar:
         _bars.append(bar)
         try:
-            return reported(_fit(key, data, init, added, batch, *settings, *limits))
+            return reported(_fit(key, data, init, added, plan, checks.axis_names(axis_name)))
         finally:
             jax.effects_barrier()
             _bars.remove(bar)
@@ -112,13 +126,14 @@ def _standardised(form: Form, x: Array, weights: Array | None) -> tuple[Rows, Ar
     values, counts = lax.stop_gradient((x, weights))
     if form.holes and counts is not None:
         own = jnp.where(jnp.isnan(values), 0, counts[..., None]).mT
-        moments = summary.of_rows(values.mT[..., None], own, None, full=False)
+        moments = summary.of_rows(values.mT[..., None], own, None, full=False, axes=form.axes)
         centre, root = moments.mean[..., 0], moments.root[..., 0]
         seen = jnp.where(jnp.isnan(x), 0, jnp.asarray(weights)[..., None]).sum(1)
+        seen = shards.total(seen, form.axes)
     else:
-        moments = summary.of_rows(values, counts, None, full=False)
+        moments = summary.of_rows(values, counts, None, full=False, axes=form.axes)
         centre, root = moments.mean, moments.root
-        seen = moments.count if weights is None else weights.sum(1)
+        seen = moments.count if weights is None else shards.total(weights.sum(1), form.axes)
         seen = jnp.broadcast_to(seen[:, None], centre.shape)
     spread = scale = root / jnp.sqrt(lax.stop_gradient(seen))
     if form.covariance == "isotropic":
@@ -140,31 +155,30 @@ def _best(form: Form, outcome: iteration.Outcome, rows: Rows, restarts: int) -> 
     return jax.tree.map(lambda a: a[jnp.arange(len(best)) * restarts + best], outcome)
 
 
-@partial(jax.jit, static_argnums=range(4, 12))
-def _fit(
-    key: Array,
-    data: Data,
-    init: Any,
-    added: Array | None,
-    batch: tuple[int, ...],
-    form: Form,
-    missing: str,
-    count: int,
-    restarts: int,
-    max_iter: int,
-    tol: float,
-    progress: bool,
-) -> Fit:
+@partial(jax.jit, static_argnums=(4, 5))
+def _fit(key: Array, data: Data, init: Any, added: Any, plan: _Plan, axis_name: shards.Axes) -> Fit:
+    if init is None:
+        start = mixture_start.chances(key, plan.k, plan.restarts, data.x.dtype), 0
+    else:
+        start = init, len(init.batch_shape)
+    noise = added, 0 if added is None else added.ndim - 1
+    return data.on_each_shard(partial(_fit_shard, plan), axis_name, start, noise)
+
+
+def _fit_shard(plan: _Plan, data: Data, init: Any, added: Any, *, axes: shards.Axes) -> Fit:
+    """`init` is a mixture, or the chances from which k-means++ draws."""
+    covariance, missing, count, restarts, max_iter, tol, progress = plan
+    form, given = Form(covariance, missing == "em", axes), isinstance(init, Mixture)
+    vectors = [data.x[..., 0], data.weights, added, init.weights if given else None]
+    batch = np.broadcast_shapes(*(a.shape[:-1] for a in vectors if a is not None))
     x, origin = batches.flatten(data.x, batch, 2), batches.flatten(data.origin, batch, 1)
-    weights = batches.flatten(inputs.row_weights(data, missing), batch, 1)
-    if x.shape[1] == 0:
-        x, weights = jnp.zeros((len(x), 1, x.shape[2]), x.dtype), jnp.zeros((len(x), 1), x.dtype)
+    x, weights = inputs.padded(x, batches.flatten(inputs.row_weights(data, missing), batch, 1))
     rows, seen, spread = _standardised(form, x, weights)
     centre, scale = rows.frame[:, 0] + (0 if origin is None else origin), 1 / rows.frame[:, 1]
     if added is not None:
         rows = rows._replace(added=batches.flatten(added, batch, 1) / scale / scale)
-    if init is None:
-        start = mixture_start.by_k_means(form, key, lax.stop_gradient(rows), count, restarts)
+    if not given:
+        start = mixture_start.by_k_means(form, init, lax.stop_gradient(rows))
     else:
         init = batches.deepen(init.broadcast(), len(batch) - len(init.batch_shape))
         init = jax.tree.map(
@@ -178,7 +192,7 @@ def _fit(
         partial(step, form), start, rows, max_iter, tol, _report if progress else None
     )
     outcome = _best(form, outcome, rows, restarts) if restarts > 1 else outcome
-    found = iteration.implicit(partial(step, form), max_iter, outcome.parameters, rows)
+    found = iteration.implicit(partial(step, form), max_iter, axes, outcome.parameters, rows)
     likelihood = expect(form, found, rows, None).log_likelihood
     likelihood = likelihood - (seen * (HALF_LOG_TWO_PI + jnp.log(scale))).sum(1)
 
@@ -194,13 +208,13 @@ def _fit(
         Status.NOT_CONVERGED: ~outcome.converged,
     }
     total = jnp.full(len(x), x.shape[1], x.dtype) if weights is None else weights.sum(1)
+    total = shards.total(total, axes)
     model, likelihood = jax.tree.map(
         lambda a: jnp.where(jnp.expand_dims(failed, range(1, a.ndim)), jnp.nan, a),
         (_in_units(form, found, centre[:, None], scale[:, None]), likelihood),
     )
     size = x.shape[2]
-    each = {"full": size * (size + 1) // 2, "diagonal": size, "isotropic": 1}
-    spreads = each["full"] if form.covariance == "tied" else count * each[form.covariance]
+    spreads = spread_parameters(covariance, size) * (1 if covariance == "tied" else count)
     parameters = spreads + count * (size + 1) - 1
     fit = Fit(
         model, first_cause(causes), total, likelihood, outcome.iterations, 0 * total, parameters

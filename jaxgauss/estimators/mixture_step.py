@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss.covariances.base import embed_diagonal
-from jaxgauss.kernels import density, factor, responsibility, rules
+from jaxgauss.kernels import density, factor, responsibility, rules, shards
 from jaxgauss.kernels.em_blocks import Model, Sums
 from jaxgauss.kernels.library import matmul
 
@@ -42,6 +42,8 @@ class Rows(NamedTuple):
 class Form(NamedTuple):
     covariance: str
     holes: bool
+    axes: shards.Axes = ()
+    """The mesh axes along which other devices hold more rows."""
 
 
 def floor(like: Array) -> float:
@@ -60,6 +62,7 @@ def expect(
     own, active = jax.tree.map(lambda a: a.reshape(len(rows.x), -1, *a.shape[1:]), (own, active))
     x, weights, frame = jax.tree.map(lambda a: a[:, None], rows[:3])
     sums = responsibility.sums(Model(frame, *own), x, weights, active, full=full, holes=form.holes)
+    sums = shards.total(sums, form.axes)
     mass, first, second, likelihood = (a.reshape(problems, *a.shape[2:]) for a in sums)
     second = second.reshape(whitener.shape)
     if rows.added is not None:

@@ -39,10 +39,17 @@ class Options:
         return (replace(self, mean=None), 0), (self.mean, depth)
 
     def parameters(self, size: int) -> int:
-        factors = size * self.rank - self.rank * (self.rank - 1) // 2
-        full = size * (size + 1) // 2
-        counts = {"full": full, "isotropic": 1, "low_rank": min(size + factors, full)}
-        return counts.get(self.covariance, size) + (size if self.mean is None else 0)
+        return spread_parameters(self.covariance, size, self.rank) + (
+            size if self.mean is None else 0
+        )
+
+
+def spread_parameters(covariance: str, size: int, rank: int = 0) -> int:
+    """The free parameters of one covariance."""
+    full, factors = size * (size + 1) // 2, size * rank - rank * (rank - 1) // 2
+    return {"diagonal": size, "isotropic": 1, "low_rank": min(size + factors, full)}.get(
+        covariance, full
+    )
 
 
 def number(name: str, value: Any, dtype: np.dtype, most: float = np.inf) -> Array:

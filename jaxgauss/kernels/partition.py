@@ -10,6 +10,7 @@ import jax
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -46,12 +47,27 @@ def plain(a: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(a.shape, a.dtype)
 
 
-def varying_alike(operands: Sequence[Array]) -> list[Array]:
+def varying_alike(operands: Sequence[Array], also: Sequence[Hashable] = ()) -> list[Array]:
     """Inside `shard_map`, the operands typed as varying over the same mesh axes."""
     own = [jax.typeof(a).manual_axis_type.varying for a in operands]
-    lacking = (tuple(frozenset().union(*own) - axes) for axes in own)
+    lacking = (tuple(frozenset(also).union(*own) - axes) for axes in own)
     pairs = zip(operands, lacking, strict=True)
     return [lax.pcast(a, axes, to="varying") if axes else a for a, axes in pairs]
+
+
+_unvarying = Primitive("jaxgauss_unvarying")
+_unvarying.def_abstract_eval(lambda a: ShapedArray(a.shape, a.dtype))
+mlir.register_lowering(_unvarying, lambda _, a: [a])
+
+
+def device_index(axes: tuple[Hashable, ...], like: Array) -> Array:
+    """This device's place along `axes`, typed to meet `like`, whose type `lower` may have cleared.
+
+    A cast of `like` in its place would be transposed into a sum over the devices.
+    """
+    index = lax.axis_index(axes)
+    own, other = (jax.typeof(a).manual_axis_type.varying for a in (index, like))
+    return _unvarying.bind(index) if own and not other else index
 
 
 def placed(a: Array, like: Any) -> Array:

@@ -53,6 +53,10 @@ def on_each(
         return function(*structure.unflatten(leaves), **{} if axis_name is None else {"axes": axes})
 
     given = axis_name or ()
+    if given:
+        leaves = partition.varying_alike(
+            leaves, jax.typeof(lax.axis_index(given)).manual_axis_type.varying
+        )
     if partition.are_plain(leaves):
         return on_leaves(given, *leaves)
     names = [_batch(lead) if isinstance(lead, int) else lead for _, lead in operands]
@@ -89,7 +93,7 @@ def held_by(device: Array | int, a: Array, axes: Axes) -> Array:
     """On every device along `axes`, the entries of `a` that `device` holds. The two broadcast."""
     if not axes:
         return a
-    own = lax.axis_index(axes) == jnp.asarray(device, jnp.int32)
+    own = partition.device_index(axes, a) == jnp.asarray(device, jnp.int32)
     return lax.psum(jnp.where(own, a, jnp.zeros_like(a)), axes)
 
 
