@@ -69,6 +69,8 @@ def expect(
         # The moments that the rows would have under independent noise of that variance.
         noise = mass * jnp.repeat(rows.added, problems // len(rows.x), axis=0)[:, None]
         second += matmul(whitener * noise[:, :, None], whitener.mT) if full else noise * whitener**2
+        # JAX 0.10 transposes the fixed point's solve only if every parameter has a tangent.
+        mass, first = mass + 0 * noise[..., :1], first + 0 * noise
     return Sums(mass[..., 0], first, second, likelihood[:, 0, 0])
 
 
