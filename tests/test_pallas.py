@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu
 
 import jaxgauss as jg
 from jaxgauss.kernels import density, one_pass, routes
+from jaxgauss.kernels.fused import Fused
 from jaxgauss.kernels.rows import Rows
 
 ROUTE = routes.named("pallas", "accelerator")
@@ -28,12 +29,15 @@ def runnable():
 @pytest.mark.parametrize(("count", "size"), [(5, 1), (131, 4)])
 def test_log_density(runnable, rng, count, size):
     cov = oracle.covariances(rng, (count,), size).astype(np.float32)
-    x, mean = rng.standard_normal((2, count, 1, size), np.float32)
-    expected = oracle.logpdf(x[:, 0], mean[:, 0], cov)
-    cov[1], x[2, 0, 0] = -cov[1], np.inf
+    x, mean = rng.standard_normal((2, count, size), np.float32)
+    expected = oracle.logpdf(x, mean, cov)
+    cov[1], x[2, 0] = -cov[1], np.inf
     expected[1:3] = np.nan, -np.inf
-    (actual,) = density._logpdf_kernel(ROUTE, *map(jax.numpy.asarray, (cov, x, mean)))
-    np.testing.assert_allclose(actual[:, 0, 0], expected, rtol=1e-5)
+    with routes.forced(ROUTE):
+        actual = Fused(density._logpdf_entries, 0).over(
+            "accelerator", jax.device_put([cov, x, mean])
+        )
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(130, 23, 3), (1, 263, 1)])

@@ -1,9 +1,8 @@
 """The batch axes of a pytree whose leaves keep size-1 axes where they are shared."""
 
-import inspect
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import wraps
 from typing import Any, TypeVar
 
 import jax
@@ -19,7 +18,7 @@ Tree = TypeVar("Tree")
 
 def deepen(tree: Tree, count: int) -> Tree:
     """`tree` with `count` more leading axes of size 1."""
-    return jax.tree.map(lambda leaf: leaf[(None,) * count], tree)
+    return jax.tree.map(lambda leaf: leaf[(None,) * count], tree) if count else tree
 
 
 def align(*pairs: tuple[Any, int]) -> list[Any]:
@@ -29,24 +28,26 @@ def align(*pairs: tuple[Any, int]) -> list[Any]:
 
 
 def program(*cores: int | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Compile a function of batches, and run it on each shard. Its keyword arguments are static.
+    """`shards.program`, for a function of distributions and arrays.
 
     `cores` counts the axes of each argument that are not batch axes, or is None for an object with
     a `batch_shape`. The function gets them all at one depth and in one type.
     """
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*trees: Any, **options: Any) -> Any:
-            depths = [
-                0 if tree is None else len(tree.batch_shape) if core is None else tree.ndim - core
-                for tree, core in zip(trees, cores, strict=True)
-            ]
-            dtype = np.result_type(*(leaf.dtype for leaf in jax.tree.leaves(trees)))
-            trees = jax.tree.map(lambda a: a.astype(dtype), align(*zip(trees, depths, strict=True)))
-            return shards.on_each(partial(function, **options), *((t, max(depths)) for t in trees))
+    def depths(*trees: Any) -> list[int]:
+        return [
+            0 if tree is None else len(tree.batch_shape) if core is None else tree.ndim - core
+            for tree, core in zip(trees, cores, strict=True)
+        ]
 
-        run.__name__ = function.__name__
-        return jax.jit(run, static_argnames=inspect.getfullargspec(function).kwonlyargs)
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def on_aligned(*trees: Any, **static: Any) -> Any:
+            dtype = np.result_type(*(leaf.dtype for leaf in jax.tree.leaves(trees)))
+            deep = align(*zip(trees, depths(*trees), strict=True))
+            return function(*jax.tree.map(lambda a: a.astype(dtype), deep), **static)
+
+        return shards.program(depths)(on_aligned)
 
     return decorate
 

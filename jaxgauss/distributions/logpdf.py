@@ -1,5 +1,6 @@
 """The log-density straight from a covariance."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,8 +10,7 @@ from jax import Array
 from jaxgauss import checks
 from jaxgauss.covariances import check_dense
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.kernels import density
-from jaxgauss.kernels.shards import on_each
+from jaxgauss.kernels import density, shards
 
 
 def logpdf(x: Any, mean: Any, cov: Any, allow_singular: bool | None = False) -> Array:
@@ -42,7 +42,12 @@ def logpdf(x: Any, mean: Any, cov: Any, allow_singular: bool | None = False) -> 
     return value
 
 
+def _depths(x: Array, mean: Array, cov: Array) -> tuple[int, ...]:
+    return x.ndim - 1, mean.ndim - 1, cov.ndim - 2
+
+
+@partial(shards.spread, leading=_depths)
 @jax.jit
 def _logpdf(x: Array, mean: Array, cov: Array) -> tuple[Array, Array]:
-    value = on_each(density.logpdf, (cov, cov.ndim - 2), (x, x.ndim - 1), (mean, mean.ndim - 1))
+    value = shards.on_each(density.logpdf, (x, mean, cov), _depths(x, mean, cov))
     return value, jnp.isnan(value).any()

@@ -13,15 +13,17 @@ from jaxgauss import checks
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic, LowRank, check_dense
 from jaxgauss.covariances.diagonal import standard_deviation
 from jaxgauss.distributions.batch import align, deepen
-from jaxgauss.kernels import factor, rules
-from jaxgauss.kernels.shards import on_each
+from jaxgauss.kernels import factor, rules, shards
 
 _NOT_FINITE = "holds NaN or infinity"
 
 
-def _full(make: Callable[[Array], Array], matrix: Array, size: int) -> tuple[Covariance, Array]:
-    lower = on_each(make, (matrix, matrix.ndim - 2))
-    return Full(lower), jnp.isnan(lower[..., 0, 0])
+def _full(matrix: Array, make: Callable[[Array], Array]) -> tuple[Array, Array]:
+    lower = shards.on_each(make, [matrix], [matrix.ndim - 2])
+    return lower, jnp.isnan(lower[..., 0, 0]).any()
+
+
+_factorised = shards.spread(jax.jit(_full, static_argnames="make"), lambda a: [a.ndim - 2])
 
 
 def _diagonal(variance: Array, size: int) -> tuple[Covariance, Array]:
@@ -35,9 +37,9 @@ def _isotropic(variance: Array, size: int) -> tuple[Covariance, Array]:
 
 
 _MATRICES = {
-    "cov": partial(_full, factor.of_covariance),
-    "precision": partial(_full, factor.of_precision),
-    "lower": partial(_full, factor.of_triangle),
+    "cov": factor.of_covariance,
+    "precision": factor.of_precision,
+    "lower": factor.of_triangle,
 }
 
 
@@ -70,10 +72,17 @@ def from_matrix(name: str, mean: Any, matrix: Any) -> tuple[Array, Covariance]:
     if mean.ndim:
         checks.as_vector("mean", mean, size, f", and {name} has shape {matrix.shape}")
     batch = checks.batch_shape("", mean=mean.shape[:-1], **{name: matrix.shape[:-2]})
-    mean, covariance, invalid, failed = _build(_MATRICES[name], (*batch, size), mean, matrix)
-    if not checks.is_traced(mean, covariance) and failed:
-        checks.refuse(name, _matrix_faults(name, matrix, invalid))
-    return mean, covariance
+    lower, failed = _factorised(matrix, make=_MATRICES[name])
+    if not checks.is_traced(mean, lower) and failed:
+        checks.refuse(name, _matrix_faults(name, matrix, jnp.isnan(lower[..., 0, 0])))
+    return _spread(mean, (*batch, size)), Full(deepen(lower, len(batch) + 2 - lower.ndim))
+
+
+def _spread(mean: Any, shape: tuple[int, ...]) -> Array:
+    """A mean that needs no change is not copied."""
+    return (
+        mean if isinstance(mean, Array) and mean.shape == shape else jnp.broadcast_to(mean, shape)
+    )
 
 
 def from_variance(mean: Any, variance: Any, *, isotropic: bool) -> tuple[Array, Covariance]:

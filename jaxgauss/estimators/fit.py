@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -73,21 +72,17 @@ def fit(
         max_iter=max_iter,
         tol=tol,
     )
-    return reported(_fit(inputs.rounded(x, weights, dtype), options, checks.axis_names(axis_name)))
+    data = inputs.rounded(x, weights, dtype)
+    return reported(_fit(data, options, axis_name=checks.axis_names(axis_name)))
 
 
-@partial(jax.jit, static_argnums=2)
-def _fit(data: Data, options: Options, axis_name: Axes) -> Fit:
-    return data.on_each_shard(_fit_shard, axis_name, *options.by_depth())
-
-
-def _fit_shard(data: Data, options: Options, mean: Any, *, axes: Axes) -> Fit:
-    options, (count, size) = replace(options, mean=mean), data.x.shape[-2:]
+def _fit_shard(data: Data, options: Options, *, axes: Axes) -> Fit:
+    count, size = data.x.shape[-2:]
     # With fewer rows than columns, the centred rows are a smaller root than any triangle.
     shrunk = options.covariance == "full" and (options.rule or options.shrinkage is not None)
     wide = bool(shrunk or options.covariance == "low_rank") and 0 < shards.total(count, axes) < size
     if wide and axes:
-        return _fit_shard(data.gathered(axes), options, mean, axes=())
+        return _fit_shard(data.gathered(axes), options, axes=())
     weights = inputs.row_weights(data, options.missing)
     if options.missing == "em" and weights is not None and weights.size:
         return _as_groups(data._replace(weights=weights), options, axes)
@@ -104,6 +99,9 @@ def _fit_shard(data: Data, options: Options, mean: Any, *, axes: Axes) -> Fit:
     level = shrinkage.mean_variance(root, moments.count)[..., None]
     fourth = (weights[..., 0] * ((centred**2).sum(-1) / level) ** 2).sum(-1)
     return estimate(moments, options, fourth=shards.total(fourth, axes), root=root)
+
+
+_fit = shards.program(lambda data, options: (data.leading(), options.leading()))(_fit_shard)
 
 
 def _centred(data: Data, moments: Summary) -> Array:

@@ -1,6 +1,5 @@
 """One Gaussian for each group of rows in a long table."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,8 +15,7 @@ from jaxgauss.estimators.inputs import Data
 from jaxgauss.estimators.missing import fit_incomplete
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
-from jaxgauss.kernels import groups
-from jaxgauss.kernels.shards import Axes, with_rows
+from jaxgauss.kernels import groups, shards
 
 _FACTORIZE = "pandas.factorize(keys) turns any keys into labels 0, 1, 2, ..."
 _SPARSE = 2**20
@@ -51,7 +49,9 @@ def fit_groups(
     if settings.correlated:
         check_dense(x.shape[1])
     data = _rounded(x, labels, count, weights, dtype)
-    return reported(_fit_groups(data, labels, settings, count, checks.axis_names(axis_name)))
+    return reported(
+        _fit_groups(data, labels, settings, count=count, axis_name=checks.axis_names(axis_name))
+    )
 
 
 def _labels(labels: Any, rows: int, count: int | None) -> tuple[Any, int]:
@@ -100,21 +100,17 @@ def _fourth_terms(shared: tuple[Array, Array, Array], x: Array) -> Array:
     return ((((x - mean) - error) ** 2).sum(-1) / level)[:, None] ** 2
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def _fit_groups(data: Data, labels: Array, options: Options, count: int, axis_name: Axes) -> Fit:
-    others = (labels, with_rows(0)), ((data.origin, options), 0)
-    return data._replace(origin=None).on_each_shard(partial(_fit_shard, count), axis_name, *others)
-
-
-def _fit_shard(count: int, data: Data, labels: Array, shared: Any, *, axes: Axes) -> Fit:
-    origin, options = shared
+@shards.program(lambda data, *_: (data.leading()._replace(origin=0), shards.WithRows(0), 0))
+def _fit_groups(
+    data: Data, labels: Array, options: Options, *, count: int, axes: shards.Axes
+) -> Fit:
     x, weights = data.x, inputs.row_weights(data, options.missing)
     if not len(x) or not count:
         shape = (count, 0, x.shape[1])
         empty = summary.of_rows(jnp.zeros(shape, x.dtype), None, None, full=options.correlated)
         return estimate(empty, options, fourth=empty.count)
     members = groups.Groups.of(labels, weights, count, axes)
-    origin = None if origin is None else jnp.broadcast_to(origin, (count, x.shape[1]))
+    origin = None if data.origin is None else jnp.broadcast_to(data.origin, (count, x.shape[1]))
     if options.missing == "em":
         return fit_incomplete(members, x, origin, options)
     moments = summary.of_scatter(*groups.scatter(members, x, full=options.correlated), origin)

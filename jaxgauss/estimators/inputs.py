@@ -1,6 +1,5 @@
 """Checking data and weights, and rounding them to the working type without losing their spread."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ from jax import Array
 
 from jaxgauss import checks
 from jaxgauss.kernels import shards
-from jaxgauss.kernels.shards import Axes
+from jaxgauss.kernels.shards import Axes, WithRows
 
 
 class Data(NamedTuple):
@@ -19,16 +18,10 @@ class Data(NamedTuple):
     weights: Array | None
     origin: Any
 
-    def on_each_shard(self, function: Callable[..., Any], axis_name: Axes, *others: Any) -> Any:
-        """`function(data, *trees, axes=)` for (tree, batch depth) pairs; see `shards.on_each`."""
-        return shards.on_each(
-            lambda *a, axes: function(Data(*a[:3]), *a[3:], axes=axes),
-            (self.x, shards.with_rows(self.x.ndim - 2)),
-            (self.weights, shards.with_rows(_depth(self.weights))),
-            (self.origin, _depth(self.origin)),
-            *others,
-            axis_name=axis_name,
-        )
+    def leading(self) -> Any:
+        """For `shards.program`."""
+        parts: Any = WithRows(self.x.ndim - 2), WithRows(depth(self.weights)), depth(self.origin)
+        return Data(*parts)
 
     def gathered(self, axes: Axes) -> "Data":
         """The rows of all the devices."""
@@ -40,8 +33,9 @@ class Data(NamedTuple):
         return Data(join(self.x, -2), weights, self.origin)
 
 
-def _depth(vectors: Any) -> int:
-    return 0 if vectors is None else vectors.ndim - 1
+def depth(vectors: Any) -> int:
+    """The number of batch axes of optional vectors, for which a number may stand."""
+    return 0 if vectors is None else max(vectors.ndim - 1, 0)
 
 
 def table(x: Any, weights: Any, *others: Any) -> tuple[Any, Any, np.dtype]:

@@ -97,10 +97,13 @@ def fit_mixture(
     data, max_iter = inputs.rounded(x, weights, dtype), checks.whole_number("max_iter", max_iter, 0)
     progress = bool(progress) and are_plain(jax.tree.leaves((data, init, added)))
     plan = _Plan(covariance, missing, k, restarts, max_iter, tol**0.5, progress)
+    start = mixture_start.chances(key, k, restarts, dtype) if init is None else init
     with tqdm(unit=" steps", disable=not progress) as bar:
         _bars.append(bar)
         try:
-            return reported(_fit(key, data, init, added, plan, checks.axis_names(axis_name)))
+            return reported(
+                _fit(data, start, added, plan=plan, axis_name=checks.axis_names(axis_name))
+            )
         finally:
             jax.effects_barrier()
             _bars.remove(bar)
@@ -155,17 +158,12 @@ def _best(form: Form, outcome: iteration.Outcome, rows: Rows, restarts: int) -> 
     return jax.tree.map(lambda a: a[jnp.arange(len(best)) * restarts + best], outcome)
 
 
-@partial(jax.jit, static_argnums=(4, 5))
-def _fit(key: Array, data: Data, init: Any, added: Any, plan: _Plan, axis_name: shards.Axes) -> Fit:
-    if init is None:
-        start = mixture_start.chances(key, plan.k, plan.restarts, data.x.dtype), 0
-    else:
-        start = init, len(init.batch_shape)
-    noise = added, 0 if added is None else added.ndim - 1
-    return data.on_each_shard(partial(_fit_shard, plan), axis_name, start, noise)
+def _leading(data: Data, init: Any, added: Any) -> Any:
+    return data.leading(), len(getattr(init, "batch_shape", ())), inputs.depth(added)
 
 
-def _fit_shard(plan: _Plan, data: Data, init: Any, added: Any, *, axes: shards.Axes) -> Fit:
+@shards.program(_leading)
+def _fit(data: Data, init: Any, added: Any, *, plan: _Plan, axes: shards.Axes) -> Fit:
     """`init` is a mixture, or the chances from which k-means++ draws."""
     covariance, missing, count, restarts, max_iter, tol, progress = plan
     form, given = Form(covariance, missing == "em", axes), isinstance(init, Mixture)

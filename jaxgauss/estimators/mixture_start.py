@@ -18,6 +18,7 @@ _LLOYD_STEPS = 4
 _SHARPNESS = 1e4
 
 
+@partial(jax.jit, static_argnums=(1, 2, 3))
 def chances(key: Array, count: int, restarts: int, dtype: Any) -> Array:
     """The random numbers in (0, 1] of k-means++: (restarts, count, trials).
 

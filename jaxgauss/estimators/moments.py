@@ -1,7 +1,6 @@
 """What a fit needs to know of some rows, in a form that merges."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jaxgauss.estimators.estimate import estimate
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.estimators.summary import Summary
-from jaxgauss.kernels.shards import Axes, on_each
+from jaxgauss.kernels import shards
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +42,9 @@ class Moments:
         if full:
             check_dense(x.shape[-1])
         data = inputs.rounded(x, weights, dtype)
-        return cls(_from_data(data, missing, full, checks.axis_names(axis_name)))
+        return cls(
+            _from_data(data, missing=missing, full=full, axis_name=checks.axis_names(axis_name))
+        )
 
     @property
     def count(self) -> Array:
@@ -92,26 +93,20 @@ def check_one_pass(missing: str, shrinkage: Any) -> None:
         )
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _from_data(data: inputs.Data, missing: str, full: bool, axis_name: Axes) -> Summary:
-    def summarise(data: inputs.Data, axes: Axes) -> Summary:
-        weights = inputs.row_weights(data, missing)
-        return summary.of_rows(data.x, weights, data.origin, full=full, axes=axes)
-
-    return data.on_each_shard(summarise, axis_name)
+@shards.program(lambda data: [data.leading()])
+def _from_data(data: inputs.Data, *, missing: str, full: bool, axes: shards.Axes) -> Summary:
+    weights = inputs.row_weights(data, missing)
+    return summary.of_rows(data.x, weights, data.origin, full=full, axes=axes)
 
 
-@jax.jit
+@shards.program(lambda *parts: [part.count.ndim for part in parts])
 def _merge(*parts: Summary) -> Summary:
     dtype = np.result_type(*(part.mean.dtype for part in parts))
-    parts = jax.tree.map(lambda leaf: leaf.astype(dtype), parts)
-    return on_each(summary.merged, *((part, part.count.ndim) for part in parts))
+    return summary.merged(*jax.tree.map(lambda leaf: leaf.astype(dtype), parts))
 
 
-@jax.jit
+@shards.program(lambda moments, options: (moments.count.ndim, options.leading()))
 def fit_summary(moments: Summary, options: Options) -> Fit:
-    def finish(moments: Summary, options: Options, mean: Any) -> Fit:
-        moments = moments if mean is None else summary.about(moments, *mean)
-        return estimate(moments, replace(options, mean=mean))
-
-    return on_each(finish, (moments, moments.count.ndim), *options.by_depth())
+    return estimate(
+        moments if options.mean is None else summary.about(moments, *options.mean), options
+    )

@@ -33,10 +33,10 @@ class Options:
     def correlated(self) -> bool:
         return self.covariance in ("full", "low_rank")
 
-    def by_depth(self) -> tuple[tuple["Options", int], tuple[Any, int]]:
-        """The options that the batch shares, and the known mean, each with its batch depth."""
-        depth = 0 if self.mean is None else max(self.mean[0].ndim - 1, 0)
-        return (replace(self, mean=None), 0), (self.mean, depth)
+    def leading(self) -> Any:
+        """For `shards.program`. Only a known mean has batch axes."""
+        shared = jax.tree.map(lambda _: 0, self)
+        return replace(shared, mean=self.mean and inputs.depth(self.mean[0]))
 
     def parameters(self, size: int) -> int:
         return spread_parameters(self.covariance, size, self.rank) + (

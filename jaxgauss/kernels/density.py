@@ -1,6 +1,8 @@
 """Whitening, Mahalanobis distances and log-densities under a full covariance."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import jax
@@ -8,10 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import blocks, routes, rules, scalar
+from jaxgauss.kernels.fused import Fused
 from jaxgauss.kernels.layout import from_lanes, points_from_lanes, points_to_lanes, to_lanes
 from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Route
+from jaxgauss.kernels.scalar import Entries
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -79,19 +83,27 @@ def tile_log_prob(route: Route, lower: Array, x: Array, mean: Array) -> Array:
     return normal_log_density(_distance(route, lower, x, mean), volume, len(lower))
 
 
-def _score_entries(cov: list[Array], x: list[Array], mean: list[Array]) -> Array:
-    size, residual = len(x), [a - b for a, b in zip(x, mean, strict=True)]
-    lower = scalar.factorise([cov[i * size : (i + 1) * size] for i in range(size)])
+def _distance_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
+    residual = [a - b for a, b in zip(x, mean, strict=True)]
     distance = rules.total(a * a for a in scalar.substitute(lower, residual))
+    return overflowed(distance, rules.total(map(abs, residual)))
+
+
+def log_prob_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
     volume = 2 * rules.total(jnp.log(row[i]) for i, row in enumerate(lower))
-    return normal_log_density(overflowed(distance, rules.total(map(abs, residual))), volume, size)
+    return normal_log_density(_distance_entries(lower, x, mean), volume, len(x))
+
+
+def _logpdf_entries(cov: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
+    return log_prob_entries(scalar.factorise(cov), x, mean)
+
+
+def _mahalanobis_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
+    least = reduce(jnp.minimum, (row[i] for i, row in enumerate(lower)))
+    return jnp.where(least > 0, _distance_entries(lower, x, mean), jnp.nan)
 
 
 def _factor_and_score(route: Route, cov: Array, x: Array, mean: Array) -> Array:
-    if route.pallas and x.shape[1] == mean.shape[1] == 1:
-        from jaxgauss.kernels import pallas
-
-        return pallas.per_problem(_score_entries, from_lanes(route, cov), x, mean)[:, None]
     return tile_log_prob(route, blocks.cholesky(route, cov), x, mean)
 
 
@@ -149,21 +161,24 @@ def _affine_kernel(route: Route, matrix: Array, x: Array, offset: Array) -> list
     return [rules.total(terms) + offset]
 
 
-def _per_point(kernel: Any, matrix: Array, x: Array, mean: Array) -> Array:
-    return run(kernel, [matrix], [x, mean], [(1,)], size=matrix.shape[-1], streams=True)[0][..., 0]
+def _per_point(kernel: Any, fused: Fused, matrix: Array, x: Array, mean: Array) -> Array:
+    size = matrix.shape[-1]
+    return run(kernel, [matrix], [x, mean], [(1,)], size=size, streams=True, fused=fused)[0][..., 0]
 
 
-def logpdf(cov: Array, x: Array, mean: Array) -> Array:
+def logpdf(x: Array, mean: Array, cov: Array) -> Array:
     """ln N(x; mean, cov), factorising and scoring in one pass. NaN unless `cov` is definite."""
-    return _per_point(_logpdf_kernel, cov, x, mean)
+    return _per_point(_logpdf_kernel, Fused(_logpdf_entries, cov.shape[-1] ** 3), cov, x, mean)
 
 
 def log_prob(lower: Array, x: Array, mean: Array) -> Array:
-    return _per_point(_log_prob_kernel, lower, x, mean)
+    fused = Fused(log_prob_entries, 4 * lower.shape[-1] ** 2)
+    return _per_point(_log_prob_kernel, fused, lower, x, mean)
 
 
 def distance(lower: Array, x: Array, mean: Array) -> Array:
-    return _per_point(_distance_kernel, lower, x, mean)
+    fused = Fused(_mahalanobis_entries, 4 * lower.shape[-1] ** 2)
+    return _per_point(_distance_kernel, fused, lower, x, mean)
 
 
 def whiten(lower: Array, x: Array, mean: Array) -> Array:

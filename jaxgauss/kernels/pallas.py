@@ -62,7 +62,7 @@ def _loaded(ref: Any) -> Array:
 
 
 def per_problem(function: Callable[..., Array], *operands: Array) -> Array:
-    """`function` of one list of entries for each operand (problems, ...), as (problems,)."""
+    """`function` of a flat list of the entries of each operand (problems, ...), as (problems,)."""
     tables = [a.reshape(len(a), -1) for a in operands]
     widths = [a.shape[1] for a in tables]
 

@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxgauss.kernels import partition, tiling
 from jaxgauss.kernels.derivatives import Pullback, Pushforward
+from jaxgauss.kernels.fused import Fused
 from jaxgauss.kernels.tiling import Call, Result
 
 
@@ -42,6 +43,7 @@ def run(
     *,
     size: int,
     streams: bool = False,
+    fused: Fused | None = None,
     **options: Any,
 ) -> Sequence[Array]:
     """Map `kernel` over the broadcast batch of `matrices` (..., r, c) and `points` (..., k).
@@ -51,7 +53,7 @@ def run(
     `results` holds each output's core shape: (r, c) for a matrix, which keeps size-1 axes where it
     is shared, and (k,) for a point. `size` is the order of the matrices, which picks the route.
     `streams` says that XLA fuses the kernel into one pass over many points, so tiles would only
-    copy.
+    copy. `fused` is the same kernel entry by entry, if it has one number for a result.
     """
     operands = [*matrices, *points]
     ranks = (2,) * len(matrices) + (1,) * len(points)
@@ -70,6 +72,7 @@ def run(
         ),
         size=size,
         streams=streams,
+        fused=fused,
     )
     return _bind(*partition.varying_alike(operands), call=call)
 
@@ -109,6 +112,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, needs
         kernel=Pushforward(call.kernel, moving),
         ranks=call.ranks + tuple(call.ranks[i] for i in moving),
         streams=False,
+        fused=None,
     )
     return (
         _bind(*primals, call=call),

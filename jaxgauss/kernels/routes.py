@@ -1,11 +1,19 @@
 """The one table of size thresholds, and the choice of route that follows from it."""
 
 import enum
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+LEAST_SPLIT, PIECE_BYTES = 2**20, 2**25
+"""From this many numbers, a direct call on a CPU runs in pieces. None has more bytes than that."""
+FUSED_STEPS = 1000 if jax.__version_info__ >= (0, 12) else 125
+"""Up to this p³, or the like, XLA makes one loop over all cores of a kernel with one result."""
+UNSHARED_LOOP = 512
+"""XLA keeps such a loop on one core if it has fewer problems than this."""
 SCALAR_SIZE = {"cpu": 0, "accelerator": 9}
 """The largest matrix order that is written out entry by entry."""
 LANES_SIZE = {"cpu": 64, "accelerator": 24}
@@ -113,6 +121,13 @@ def choose(
     else:
         arithmetic = Arithmetic.LANES
     return Route(arithmetic, tiled), lanes
+
+
+def fuses(platform: str, size: int, steps: int) -> bool:
+    """Whether a kernel with one result, and about `steps` of arithmetic, is written out whole."""
+    if forced.value:
+        return forced.value.arithmetic is Arithmetic.SCALAR
+    return size <= SCALAR_SIZE[platform] or steps <= FUSED_STEPS
 
 
 def _lanes(size: int, numbers: int, itemsize: int) -> int:

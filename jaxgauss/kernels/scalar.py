@@ -12,17 +12,19 @@ from jax import Array, lax
 
 from jaxgauss.kernels import rules
 
+Entries = Sequence[Sequence[Array]]
+
 
 def _entries(a: Array) -> list[list[Array]]:
     # Slices keep their rank, so that XLA can cancel them against the `concatenate` that built `a`.
     return [[a[i : i + 1, j : j + 1] for j in range(a.shape[1])] for i in range(len(a))]
 
 
-def _matrix(entries: Sequence[Sequence[Array]]) -> Array:
+def _matrix(entries: Entries) -> Array:
     return lax.concatenate([lax.concatenate(row, 1) for row in entries], 0)
 
 
-def factorise(a: Sequence[Sequence[Array]]) -> list[list[Array]]:
+def factorise(a: Entries) -> list[list[Array]]:
     size = len(a)
     spread = [a[i][i] * lax.rsqrt(a[i][i]) for i in range(size)]
     lower = [[jnp.zeros_like(a[0][0])] * size for _ in range(size)]
@@ -39,7 +41,7 @@ def factorise(a: Sequence[Sequence[Array]]) -> list[list[Array]]:
     return lower
 
 
-def substitute(lower: Sequence[Sequence[Array]], right: Sequence[Array]) -> list[Array]:
+def substitute(lower: Entries, right: Sequence[Array]) -> list[Array]:
     solved: list[Array] = []
     for i, (weights, row) in enumerate(zip(lower, right, strict=True)):
         for weight, done in zip(weights, solved, strict=False):

@@ -7,6 +7,7 @@ Over an automatic axis only the compiler knows the split, and JAX cannot differe
 function that waits for it. So this is a primitive, whose rules transform the function instead.
 """
 
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +19,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxgauss.kernels import partition
+from jaxgauss.kernels import cores, partition
 from jaxgauss.kernels.partition import Labels, Split
 
 ROWS = "rows"
@@ -36,18 +37,57 @@ class _Job:
     """Of the results."""
 
 
+@dataclass(frozen=True)
+class WithRows:
+    """The leading axes of datasets: `depth` batch axes, and then the rows."""
+
+    depth: int
+
+
+def program(leading: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compile a function of batches, to run on every shard or core. Keyword arguments are static.
+
+    `leading(*trees)` describes the arguments as `on_each` asks. A function over rows is called with
+    `axis_name`, and gets `axes` in its place.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*trees: Any, axis_name: Axes | None = None, **static: Any) -> Any:
+            return on_each(partial(function, **static), trees, leading(*trees), axis_name)
+
+        run.__name__, signature = function.__name__, inspect.signature(function).parameters
+        names = [name for name, own in signature.items() if own.kind is own.KEYWORD_ONLY]
+        return spread(jax.jit(run, static_argnames=[*names, "axis_name"]), leading)
+
+    return decorate
+
+
+def spread(compiled: Any, leading: Callable[..., Any]) -> Callable[..., Any]:
+    """`compiled`, on every core when it is called directly."""
+
+    def depths(*trees: Any) -> list[int]:
+        return [getattr(own, "depth", own) for own in _by_leaf(trees, leading(*trees))]
+
+    return partial(cores.in_pieces, compiled, depths)
+
+
+def _by_leaf(trees: Sequence[Any], leading: Sequence[Any]) -> list[Any]:
+    return jax.tree.leaves(jax.tree.broadcast(tuple(leading), tuple(trees)))
+
+
 def on_each(
     function: Callable[..., Any],
-    *operands: tuple[Any, int | tuple[Hashable, ...]],
+    trees: Sequence[Any],
+    leading: Sequence[Any],
     axis_name: Axes | None = None,
 ) -> Any:
-    """`function(*trees)` for (tree, number of batch axes) pairs, which broadcast from the right.
+    """`function(*trees)`, for batches that broadcast from the right.
 
-    Every array in the result has all the batch axes. A function over rows also gets the mesh axes
-    that split them, as `axes`, starting with the caller's own `axis_name`. Its operands may name
-    their leading axes, as `with_rows` does.
+    `leading` is a prefix of `trees` that gives each part's number of batch axes, or `WithRows`.
+    Every array in the result has all the batch axes. If `axis_name` is not None, the function also
+    gets the mesh axes that split the rows, as `axes`, starting with those.
     """
-    leaves, structure = jax.tree.flatten([tree for tree, _ in operands])
+    leaves, structure = jax.tree.flatten(tuple(trees))
 
     def on_leaves(axes: Axes, *leaves: Array) -> Any:
         return function(*structure.unflatten(leaves), **{} if axis_name is None else {"axes": axes})
@@ -59,7 +99,7 @@ def on_each(
         )
     if partition.are_plain(leaves):
         return on_leaves(given, *leaves)
-    names = [_batch(lead) if isinstance(lead, int) else lead for _, lead in operands]
+    names = [_names(own) for own in _by_leaf(trees, leading)]
     depth = max(sum(name != ROWS for name in own) for own in names)
     with partition.no_mesh():
         types, returned = jax.tree.flatten(
@@ -67,12 +107,8 @@ def on_each(
         )
     job = _Job(
         lambda split, *a: jax.tree.leaves(on_leaves(given + split.get(ROWS, ()), *a)),
-        tuple(
-            partition.labelled(own, leaf.shape)
-            for own, (tree, _) in zip(names, operands, strict=True)
-            for leaf in jax.tree.leaves(tree)
-        ),
-        tuple(partition.labelled(_batch(depth), t.shape) for t in types),
+        tuple(partition.labelled(own, a.shape) for own, a in zip(names, leaves, strict=True)),
+        tuple(partition.labelled(_names(depth), t.shape) for t in types),
         tuple(types),
     )
     results = _bind(job, leaves)
@@ -80,13 +116,10 @@ def on_each(
     return returned.unflatten([held_by(0, a, given) for a in results])
 
 
-def with_rows(depth: int) -> tuple[Hashable, ...]:
-    """The leading axes of a batch of datasets."""
-    return (*_batch(depth), ROWS)
-
-
-def _batch(depth: int) -> tuple[Hashable, ...]:
-    return tuple(range(-depth, 0))
+def _names(leading: int | WithRows) -> tuple[Hashable, ...]:
+    if isinstance(leading, WithRows):
+        return (*_names(leading.depth), ROWS)
+    return tuple(range(-leading, 0))
 
 
 def held_by(device: Array | int, a: Array, axes: Axes) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgauss.kernels import routes
+from jaxgauss.kernels.fused import Fused
 from jaxgauss.kernels.layout import row_major
 from jaxgauss.kernels.routes import Arithmetic
 
@@ -39,6 +40,7 @@ class Call:
     """For each batch axis, whether it counts points (no matrix varies along it) or problems."""
     size: int
     streams: bool
+    fused: Fused | None
     sums_points: bool = False
     """Set on pullbacks, which add up their points: a later `vmap` axis must not join those."""
 
@@ -66,6 +68,16 @@ class Call:
 def feed(call: Call, platform: str, *operands: Array) -> list[Array]:
     """Run the kernel of `call` over the whole batch."""
     batch = call.batch_shape(operands)
+    single = math.prod(call.extent(batch, problems=False, points=True)) == 1
+    if (
+        call.fused
+        and single
+        and math.prod(batch)
+        and routes.fuses(platform, call.size, call.fused.steps)
+    ):
+        flat = [jnp.broadcast_to(a, batch + a.shape[len(batch) :]) for a in operands]
+        flat = [a.reshape(-1, *a.shape[len(batch) :]) for a in flat]
+        return [call.fused.over(platform, flat).reshape(call.shapes_for(batch)[0])]
     axes = [axis for axis, point in enumerate(call.point_axes) if not point and batch[axis] != 1]
     if any(batch[axis] == 0 for axis in axes):
         return [jnp.zeros(shape, operands[0].dtype) for shape in call.result_shapes(operands)]

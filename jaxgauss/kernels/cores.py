@@ -1,0 +1,132 @@
+"""Using every CPU core in a direct call, by running pieces of the batch as separate programs.
+
+XLA runs a loop over tiles on one core, and two loops of one program in turn, because they share
+their scratch memory. Programs started from different threads do run side by side.
+"""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+from jax.sharding import SingleDeviceSharding
+
+from jaxgauss.kernels import routes
+
+_ALIGNMENT = 64
+"""Bytes. XLA reads an array where it lies only if it starts at a multiple of this."""
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(routes.CORES, "jaxgauss")
+
+
+def _placement(leaves: Sequence[Any]) -> tuple[bool, Any]:
+    """Whether the arrays are concrete and on one CPU, and the device that they are committed to."""
+    if any(isinstance(a, Tracer) for a in leaves) or not jax.sharding.get_abstract_mesh().empty:
+        return False, None
+    shardings = {a.sharding for a in leaves if isinstance(a, Array) and a.committed}
+    if not shardings:
+        return jax.default_backend() == "cpu" and jax.default_device.value is None, None
+    device = next(iter(shardings.pop().device_set))
+    plain = all(
+        isinstance(getattr(a, "sharding", None), SingleDeviceSharding | None) for a in leaves
+    )
+    return plain and not shardings and device.platform == "cpu", device
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def _starts(length: int, size_bytes: int, stride: int) -> tuple[list[int], int]:
+    """Where the pieces start, and their one length. They overlap a little so as to be aligned."""
+    count = routes.CORES * -(-size_bytes // (routes.CORES * routes.PIECE_BYTES))
+    step = _ALIGNMENT // math.gcd(_ALIGNMENT, stride)
+    step = step if length >= 8 * step * count else 1
+    gap = max(-(-length // (count * step)) * step, 2)
+    span = gap + length % step
+    return [*range(0, length - span, gap), length - span], span
+
+
+def _cut(leaves: Sequence[Any], depths: Sequence[int]) -> tuple[int, dict[int, int]]:
+    """The first batch axis that is not of length 1, and its place in each leaf that has it."""
+    batch = np.broadcast_shapes(*(a.shape[:n] for a, n in zip(leaves, depths, strict=True)))
+    axis = next((i for i, length in enumerate(batch) if length != 1), 0)
+    places = enumerate(axis - len(batch) + depth for depth in depths)
+    worthwhile = batch and batch[axis] >= 4 and 0 not in batch
+    return axis, {i: at for i, at in places if worthwhile and at >= 0 and leaves[i].shape[at] != 1}
+
+
+@lru_cache(256)
+def _compiled(program: Any, structure: Any, types: Any, static: Any, device: Any, *_: Any) -> Any:
+    """Compiled here, under the caller's settings, which other threads lack.
+
+    None for a program without loops, which XLA shares among the cores itself.
+    """
+    sharding = device and SingleDeviceSharding(device)
+    trees = structure.unflatten(jax.ShapeDtypeStruct(*t, sharding=sharding) for t in types)
+    lowered = program.lower(*trees, **dict(static))
+    if "stablehlo.while" not in lowered.as_text():
+        return None
+    return lowered.compile(), *jax.tree.flatten(lowered.out_info)
+
+
+def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **static: Any) -> Any:
+    """`program(*trees, **static)`, for a jitted function of batches that broadcast from the right.
+
+    `leading(*trees)` gives the number of batch axes of each leaf. Every result has all the batch
+    axes, or is a single flag that is true if it is true for any piece.
+    """
+    leaves, structure = jax.tree.flatten(trees)
+    if sum([math.prod(a.shape) for a in leaves]) < routes.LEAST_SPLIT:
+        return program(*trees, **static)
+    (plain, device), (axis, cut) = _placement(leaves), _cut(leaves, leading(*trees))
+    sizes = [leaves[i].nbytes for i in cut]
+    # Every piece repeats the work on what is shared.
+    if not plain or 5 * sum(sizes) < 4 * sum(a.nbytes for a in leaves):
+        return program(*trees, **static)
+
+    length, wide = next(leaves[i].shape[at] for i, at in cut.items()), jax.enable_x64.value
+    starts, span = _starts(length, sum(sizes), max(sizes) // length)
+    views = [np.asarray(a) if i in cut else a for i, a in enumerate(leaves)]
+
+    def piece(start: int) -> list[Any]:
+        return [_part(a, cut[i], start, span) if i in cut else a for i, a in enumerate(views)]
+
+    types = tuple((a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in piece(0))
+    settings = tuple(static.items()), device, wide, routes.forced.value
+    if not (found := _compiled(program, structure, types, *settings)):
+        return program(*trees, **static)
+    compiled, outputs, returned = found
+    wholes = {
+        i: _aligned((*t.shape[:axis], length, *t.shape[axis + 1 :]), t.dtype)
+        for i, t in enumerate(outputs)
+        if t.shape[axis : axis + 1] == (span,)
+    }
+
+    def compute(start: int, end: int) -> list[Any]:
+        with jax.enable_x64(wide):
+            values = jax.tree.leaves(compiled(*structure.unflatten(piece(start))))
+        for i, whole in wholes.items():
+            own = _part(np.asarray(values[i]), axis, 0, end - start)
+            np.copyto(_part(whole, axis, start, end - start), own)
+        return [wholes[i] if i in wholes else np.asarray(a) for i, a in enumerate(values)]
+
+    parts = zip(*_pool(os.getpid()).map(compute, starts, [*starts[1:], length]), strict=True)
+    joined = [values[0] if values[0].ndim else np.any(values) for values in parts]
+    return returned.unflatten(jax.device_put(joined, device, may_alias=True))
+
+
+def _part(a: np.ndarray, axis: int, start: int, length: int) -> np.ndarray:
+    return a[(*(slice(None),) * axis, slice(start, start + length))]
