@@ -1,5 +1,6 @@
 """Fit, score, condition and update Gaussians for millions of datasets at once, on JAX."""
 
+from jaxgauss.distributions.distances import kl_divergence, wasserstein
 from jaxgauss.distributions.gaussian import Gaussian, PrincipalAxes
 from jaxgauss.distributions.linear import LinearGaussian, Posterior
 from jaxgauss.distributions.logpdf import logpdf
@@ -32,5 +33,7 @@ __all__ = [
     "fit_mixture",
     "fit_stream",
     "gradient_check",
+    "kl_divergence",
     "logpdf",
+    "wasserstein",
 ]

@@ -1,0 +1,105 @@
+"""How far one Gaussian is from another."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgauss import checks
+from jaxgauss.covariances import Covariance, Full, Isotropic, LowRank
+from jaxgauss.covariances.diagonal import Independent
+from jaxgauss.distributions.gaussian import Gaussian, aligned
+from jaxgauss.kernels import divergence, divergence_low_rank, rules, transport
+
+DENSE_RANKS = 4
+"""Up to this many times the rank, the dimension is too small for a low-rank divergence to gain."""
+
+
+def kl_divergence(a: Gaussian, b: Gaussian) -> Array:
+    """KL(a ‖ b) = ½ (tr Σb⁻¹Σa - p - ln det Σb⁻¹Σa + δᵀ Σb⁻¹ δ) in nats, δ = a.mean - b.mean.
+
+    The batches broadcast, and give the result's shape. It costs O(p) between diagonal or isotropic
+    covariances, O(p r²) if one or both have low rank instead, and O(p³) if either is full.
+
+    It is infinite if the supports differ, as when only one Gaussian is singular.
+    """
+    _check(a, b)
+    return _kl_divergence(a, b)
+
+
+def wasserstein(a: Gaussian, b: Gaussian) -> Array:
+    """The 2-Wasserstein distance, the root of |δ|² + tr(Σa + Σb - 2 (Σb^½ Σa Σb^½)^½).
+
+    δ = a.mean - b.mean. The batches broadcast, and give the result's shape. It costs O(p) between
+    diagonal or isotropic covariances, and O(p³) otherwise. Either Gaussian may be singular.
+
+    Like |x|, it has no derivative where it is zero; there its derivatives are taken as zero.
+    """
+    _check(a, b)
+    return _wasserstein(a, b)
+
+
+def _check(a: Any, b: Any) -> None:
+    for name, value in {"a": a, "b": b}.items():
+        if not isinstance(value, Gaussian):
+            raise TypeError(
+                f"{name} must be a Gaussian, but is a {type(value).__name__};"
+                " build one with Gaussian.from_cov, or take the model of a fit"
+            )
+    if a.dim != b.dim:
+        raise ValueError(
+            f"a and b must have the same dimension, but have {a.dim} and {b.dim};"
+            " marginal keeps the coordinates that they share"
+        )
+    checks.batch_shape(
+        "; to compare every pair, pass a[:, None] and b", a=a.batch_shape, b=b.batch_shape
+    )
+
+
+def _spread(structure: Independent) -> Array:
+    """The standard deviations (..., p), or (..., 1) if they are all alike."""
+    return structure.scale[..., None] if isinstance(structure, Isotropic) else structure.spread()
+
+
+def _as_low_rank(structure: Covariance) -> LowRank:
+    if isinstance(structure, LowRank):
+        return structure
+    assert isinstance(structure, Independent)
+    return LowRank(structure.spread(), jnp.zeros_like(structure.spread())[..., None])
+
+
+@jax.jit
+def _kl_divergence(a: Gaussian, b: Gaussian) -> Array:
+    a, b = aligned(a, (b, len(b.batch_shape)))
+    first, second, means = a.structure, b.structure, (a.mean, b.mean)
+    if isinstance(first, Independent) and isinstance(second, Independent):
+        return divergence.independent(_spread(first), _spread(second), *means)
+    if not isinstance(first, Full) and not isinstance(second, Full):
+        one, other = _as_low_rank(first), _as_low_rank(second)
+        if a.dim > DENSE_RANKS * max(one.loadings.shape[-1], other.loadings.shape[-1]):
+            return divergence_low_rank.divergence(
+                one.scale, other.scale, one.loadings, other.loadings, *means
+            )
+    return divergence.full(first.factor(), second.factor(), *means)
+
+
+@jax.jit
+def _wasserstein(a: Gaussian, b: Gaussian) -> Array:
+    a, b = aligned(a, (b, len(b.batch_shape)))
+    first, second = a.structure, b.structure
+    if isinstance(first, Independent) and isinstance(second, Independent):
+        alike = isinstance(first, Isotropic) and isinstance(second, Isotropic)
+        shape = transport.squared_gap(_spread(first), _spread(second)) * (a.dim if alike else 1)
+    else:
+        shape = transport.squared_bures(first.factor(), second.factor())
+    return _length(a.mean - b.mean, shape)
+
+
+def _length(gap: Array, shape: Array) -> Array:
+    """sqrt(|gap|² + shape). A NaN stays out of the gradient of what it shares with others."""
+    gap = jnp.broadcast_to(gap, (*jnp.broadcast_shapes(gap.shape[:-1], shape.shape), gap.shape[-1]))
+    raw = jax.lax.stop_gradient((gap**2).sum(-1) + shape)
+    finite = jnp.isfinite(raw)
+    square = (jnp.where(finite[..., None], gap, 0) ** 2).sum(-1) + jnp.where(finite, shape, 0)
+    return jnp.where(finite, rules.safe_root(square), raw)
