@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgauss.kernels import density, factor, routes, spectrum, support
+from jaxgauss.kernels import box, density, factor, routes, spectrum, support
 
 
 def check_dense(size: int) -> None:
@@ -25,6 +25,10 @@ class Covariance(ABC):
     """
 
     name: ClassVar[str]
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Array]:
+        """The arguments, other than the mean, from which its factory builds it."""
 
     @abstractmethod
     def whiten(self, x: Array, mean: Array) -> Array:
@@ -85,6 +89,12 @@ class Covariance(ABC):
     def log_prob(self, x: Array, mean: Array) -> Array:
         volume = self.log_determinant()
         return density.normal_log_density(self.distance(x, mean), volume, mean.shape[-1])
+
+    def probability(
+        self, low: Array, high: Array, mean: Array, accuracy: tuple[float, int]
+    ) -> Array:
+        """P(low < y ≤ high)."""
+        return box.full(self.factor(), low, high, mean, accuracy)
 
     def dense(self) -> Array:
         return factor.covariance(self.factor())

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance, embed_diagonal
-from jaxgauss.kernels import rules, support
+from jaxgauss.kernels import box, rules, support
 from jaxgauss.kernels.scatter import row_factor
 
 
@@ -67,6 +67,11 @@ class Independent(Covariance):
         value = regular.log_prob(jnp.where(fixed & ~jnp.isnan(x), mean, x), mean)
         return support.restricted(value, fixed, x, mean, jnp.zeros_like(x), x - mean)
 
+    def probability(
+        self, low: Array, high: Array, mean: Array, accuracy: tuple[float, int]
+    ) -> Array:
+        return box.independent(self.spread(), low, high, mean)
+
     def dense(self) -> Array:
         return embed_diagonal(self.variance())
 
@@ -90,6 +95,9 @@ class Diagonal(Independent):
 
     name = "diagonal"
     scale: Array
+
+    def parameters(self) -> dict[str, Array]:
+        return {"variance": self.scale**2}
 
     def spread(self) -> Array:
         return self.scale

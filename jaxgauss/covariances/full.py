@@ -18,6 +18,9 @@ class Full(Covariance):
     name = "full"
     lower: Array
 
+    def parameters(self) -> dict[str, Array]:
+        return {"lower": self.lower}
+
     def whiten(self, x: Array, mean: Array) -> Array:
         return density.whiten(self.lower, x, mean)
 

@@ -18,6 +18,9 @@ class Isotropic(Independent):
     scale: Array
     size: int = field(metadata={"static": True})
 
+    def parameters(self) -> dict[str, Array]:
+        return {"variance": self.scale**2}
+
     def spread(self) -> Array:
         return jnp.broadcast_to(self.scale[..., None], (*self.scale.shape, self.size))
 

@@ -27,6 +27,9 @@ class LowRank(Covariance):
     scale: Array
     loadings: Array
 
+    def parameters(self) -> dict[str, Array]:
+        return {"variance": self.scale**2, "loadings": self.loadings}
+
     def _identity(self) -> Array:
         return embed_diagonal(jnp.ones_like(self.loadings[..., 0, :]))
 

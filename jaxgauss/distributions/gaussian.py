@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxgauss import checks
 from jaxgauss.covariances import Covariance, Full, check_dense
-from jaxgauss.distributions import batch, parameters
+from jaxgauss.distributions import batch, limits, parameters, saving
 from jaxgauss.kernels import density
 
 
@@ -65,6 +65,27 @@ class Gaussian:
     def low_rank(cls, mean: Any, variance: Any, loadings: Any) -> "Gaussian":
         """Σ = diag(variance) + loadings · loadingsᵀ, with `loadings` (..., p, r). O(p r²)."""
         return cls(*parameters.from_loadings(mean, variance, loadings))
+
+    @classmethod
+    def from_parameters(cls, kind: Any, **arrays: Any) -> "Gaussian":
+        """The Gaussian with this `kind` and these `parameters`, as `numpy.load` gives them back.
+
+        It checks them as the other factories do, but keeps a member that is NaN, like a failed fit.
+        """
+        return cls(*saving.restore(kind, arrays))
+
+    @property
+    def kind(self) -> str:
+        """The covariance's structure: "full", "diagonal", "isotropic" or "low_rank"."""
+        return self.structure.name
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        """The arguments of `from_cholesky`, `diagonal`, `isotropic` or `low_rank`, by `kind`.
+
+        A shared covariance comes once, with batch axes of size 1.
+        """
+        return {"mean": self.mean, **self.structure.parameters()}
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -126,6 +147,22 @@ class Gaussian:
         S is `cholesky`, except under a low-rank covariance.
         """
         return _at_points(self, "whiten", checks.as_points(x, self))
+
+    def cdf(
+        self,
+        x: Any,
+        *,
+        lower: Any = None,
+        tolerance: float = limits.TOLERANCE,
+        max_points: int = limits.MAX_POINTS,
+    ) -> Array:
+        """P(lower < y ≤ x) in every coordinate. Both limits broadcast like `x` in `log_prob`.
+
+        It is right to rounding error for p ≤ 2, and in O(p) for independent coordinates. Otherwise
+        it is a deterministic quasi-Monte Carlo estimate, at O(p²) a point, whose points double
+        until the absolute error is within `tolerance` or they would exceed `max_points`.
+        """
+        return _cdf(self, *limits.box(x, lower, self), limits.accuracy(tolerance, max_points))
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws of shape (*shape, *batch_shape, p), differentiable in the parameters."""
@@ -227,6 +264,12 @@ def _at_points(gaussian: Gaussian, method: str, x: Array) -> Array:
 def _score_samples(gaussian: Gaussian, x: Array) -> Array:
     depth = len(gaussian.batch_shape)
     return _at_points(jax.tree.map(lambda a: jnp.expand_dims(a, depth), gaussian), "log_prob", x)
+
+
+@partial(jax.jit, static_argnums=3)
+def _cdf(gaussian: Gaussian, low: Array, high: Array, accuracy: tuple[float, int]) -> Array:
+    gaussian, low, high = aligned(gaussian, (low, low.ndim - 1), (high, high.ndim - 1))
+    return gaussian.structure.probability(low, high, gaussian.mean, accuracy)
 
 
 @partial(jax.jit, static_argnums=2)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgauss import checks
-from jaxgauss.distributions import batch
+from jaxgauss.distributions import batch, limits
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.library import matmul
@@ -75,6 +75,10 @@ class Mixture:
         """The probability (..., k) that each component gave `x`. Broadcasts like `log_prob`."""
         x = checks.as_points(x, self)
         return _responsibilities(self, x, checks.as_mask(observed, x, self))
+
+    def cdf(self, x: Any, *, lower: Any = None, **accuracy: Any) -> Array:
+        low, high = (limit[..., None, :] for limit in limits.box(x, lower, self))
+        return _average(self.weights, self.components.cdf(high, lower=low, **accuracy))
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws (*shape, *batch_shape, p), differentiable in the components but not the weights."""
@@ -141,6 +145,12 @@ def _moments(mixture: Mixture, second: bool) -> Array:
         return (first + offset)[..., 0, :]
     gaps = (means - first) - offset
     return (weights[..., None] * mixture.components.cov).sum(-3) + matmul((weights * gaps).mT, gaps)
+
+
+@jax.jit
+def _average(weights: Array, values: Array) -> Array:
+    weights = jnp.broadcast_to(weights.astype(values.dtype), values.shape)
+    return (weights * jnp.where((weights == 0) & jnp.isnan(values), 0, values)).sum(-1)
 
 
 @jax.jit
