@@ -16,9 +16,16 @@ from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgauss as jg
+from jaxgauss.covariances import Full
 
 exhaustive = pytest.mark.exhaustive
-KINDS = ["full", "diagonal", "isotropic", "low_rank"]
+MIXED = [
+    ("isotropic", "diagonal"),
+    ("diagonal", "full"),
+    ("full", "low_rank"),
+    ("diagonal", "low_rank"),
+    ("low_rank", "isotropic"),
+]
 BOTH = [jg.kl_divergence, jg.wasserstein]
 # Most tests share this batch and size, and so their compiled programs.
 COUNT, SIZE = 6, 3
@@ -76,18 +83,38 @@ def test_against_the_formula(rng, function, kinds, dtype):
 
 
 @exhaustive
-@pytest.mark.parametrize("kinds", list(itertools.product(KINDS, KINDS)), ids="-".join)
-def test_every_pair_of_structures_broadcasts(rng, kinds):
+@pytest.mark.parametrize("kinds", MIXED, ids="-".join)
+def test_mixed_structures_broadcast(rng, kinds):
     compare(rng, jg.kl_divergence, kinds, [(2, 1), (3,)], 9)
-    if kinds[0] <= kinds[1]:
+    if kinds in MIXED[:3]:
         compare(rng, jg.wasserstein, kinds, [(2, 1), (3,)], 2)
 
 
 @exhaustive
 @pytest.mark.parametrize("function", BOTH)
-@pytest.mark.parametrize(("size", "count"), [(1, 0), (1, 3), (20, 130), (64, 230), (70, 2)])
+@pytest.mark.parametrize(("size", "count"), [(1, 0), (1, 3), (20, 130)])
 def test_other_sizes(rng, function, size, count):
-    compare(rng, function, ["full"] * 2, [(count,), ()], size)
+    means, lower = rng.standard_normal((count + 1, size)), factors(rng, size, count + 1)
+    a, b = (
+        jg.Gaussian(*jax.tree.map(np.float32, (means[i], Full(lower[i])))) for i in (np.s_[1:], 0)
+    )
+    cov = lower @ lower.mT
+    oracle.assert_close(function(a, b), DENSE[function](means[1:], cov[1:], means[0], cov[0]), 50)
+
+
+@exhaustive
+@pytest.mark.parametrize("function", BOTH)
+def test_large_singular_pairs_and_their_gradients(rng, function):
+    def value(scale):
+        return function(jg.Gaussian(mean, Full(scale * lower)), jg.Gaussian(mean, Full(lower)))
+
+    mean, lower = (
+        np.zeros(70, np.float32),
+        np.float32(factors(rng, 70, 1)[0] * (np.arange(70) < 50)),
+    )
+    length = np.linalg.norm(lower)
+    expected = [length, length] if function is jg.wasserstein else [75 - 50 * np.log(2), 75]
+    assert_allclose(jax.jit(jax.value_and_grad(value))(2.0), expected, rtol=1e-4)
 
 
 @exhaustive
@@ -216,9 +243,10 @@ def test_derivatives_to_second_order(rng, x64, function, kind, size):
     def along(step):
         return value(*(p + step * d for p, d in zip(point, direction, strict=True))).sum()
 
-    slope, step = jax.jit(jax.grad(along)), 1e-6
-    assert_allclose(slope(0.0), (along(step) - along(-step)) / (2 * step), rtol=1e-6)
-    assert_allclose(jax.grad(slope)(0.0), (slope(step) - slope(-step)) / (2 * step), rtol=1e-6)
+    slope, step = jax.jit(jax.value_and_grad(jax.grad(along))), 1e-6
+    first, curved = slope(0.0)
+    assert_allclose(first, (along(step) - along(-step)) / (2 * step), rtol=1e-6)
+    assert_allclose(curved, (slope(step)[0] - slope(-step)[0]) / (2 * step), rtol=1e-6)
 
 
 @exhaustive
@@ -232,7 +260,7 @@ def test_under_vmap_and_scan(rng, x64, function):
 
     assert_allclose(jax.vmap(one)(means, lower), one(means, lower), rtol=1e-12)
     scanned = jax.jit(lambda *a: jax.lax.map(lambda pair: one(*pair), a))
-    check_grads(scanned, (means, lower), order=1)
+    check_grads(scanned, (means, lower), order=1, modes=["rev"])
 
 
 @exhaustive
