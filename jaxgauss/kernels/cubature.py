@@ -115,7 +115,7 @@ def _adaptive(plans: Plan, tolerance: float, most: int) -> tuple[Array, Array, A
 
 
 def _block_slopes(role: Array, block: Array, numbers: Numbers) -> Numbers:
-    return jax.grad(lambda numbers: _block(Plan(*numbers, role), block).mean())(numbers)
+    return jax.grad(lambda numbers: _block(Plan._make((*numbers, role)), block).mean())(numbers)
 
 
 def _plus(a: Numbers, b: Numbers) -> Numbers:
