@@ -52,6 +52,12 @@ def program(*cores: int | None) -> Callable[[Callable[..., Any]], Callable[..., 
     return decorate
 
 
+def with_row_axis(model: Any) -> Any:
+    """A distribution with one more batch axis, of size 1, to meet the rows of datasets."""
+    depth = len(model.batch_shape)
+    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, depth), model)
+
+
 def spread(leaf: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(leaf, shape + leaf.shape[len(shape) :])
 

@@ -9,7 +9,8 @@ from jax import Array
 from jaxgauss import checks
 from jaxgauss.covariances import Covariance, Full, Isotropic, LowRank
 from jaxgauss.covariances.diagonal import Independent
-from jaxgauss.distributions.gaussian import Gaussian, aligned
+from jaxgauss.distributions import batch
+from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import divergence, divergence_low_rank, rules, transport
 
 DENSE_RANKS = 4
@@ -69,9 +70,8 @@ def _as_low_rank(structure: Covariance) -> LowRank:
     return LowRank(structure.spread(), jnp.zeros_like(structure.spread())[..., None])
 
 
-@jax.jit
+@batch.program(None, None)
 def _kl_divergence(a: Gaussian, b: Gaussian) -> Array:
-    a, b = aligned(a, (b, len(b.batch_shape)))
     first, second, means = a.structure, b.structure, (a.mean, b.mean)
     if isinstance(first, Independent) and isinstance(second, Independent):
         return divergence.independent(_spread(first), _spread(second), *means)
@@ -84,9 +84,8 @@ def _kl_divergence(a: Gaussian, b: Gaussian) -> Array:
     return divergence.full(first.factor(), second.factor(), *means)
 
 
-@jax.jit
+@batch.program(None, None)
 def _wasserstein(a: Gaussian, b: Gaussian) -> Array:
-    a, b = aligned(a, (b, len(b.batch_shape)))
     first, second = a.structure, b.structure
     if isinstance(first, Independent) and isinstance(second, Independent):
         alike = isinstance(first, Isotropic) and isinstance(second, Isotropic)

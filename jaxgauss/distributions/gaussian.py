@@ -102,22 +102,22 @@ class Gaussian:
     @property
     def cov(self) -> Array:
         """Σ, of shape (*batch_shape, p, p)."""
-        return _derived(self, "dense")
+        return _derived(self, method="dense")
 
     @property
     def cholesky(self) -> Array:
         """The lower triangle L with Σ = L Lᵀ. Under a zero pivot its column is zero."""
-        return _derived(self, "factor")
+        return _derived(self, method="factor")
 
     @property
     def precision(self) -> Array:
         """Σ⁻¹, or NaN where Σ is singular."""
-        return _derived(self, "precision")
+        return _derived(self, method="precision")
 
     @property
     def variance(self) -> Array:
         """The diagonal of Σ, of shape (*batch_shape, p)."""
-        return _derived(self, "variance")
+        return _derived(self, method="variance")
 
     def log_prob(self, x: Any, *, observed: Any = None, allow_singular: bool = False) -> Array:
         """ln f(x) (1-17) for `x` (..., p), which broadcasts against the batch. O(p²) a point.
@@ -130,8 +130,8 @@ class Gaussian:
         """
         x = checks.as_points(x, self)
         if observed is None and not allow_singular:
-            return _at_points(self, "log_prob", x)
-        return _log_prob(self, x, checks.as_mask(observed, x, self), bool(allow_singular))
+            return _at_points(self, x, method="log_prob")
+        return _log_prob(self, x, checks.as_mask(observed, x, self), singular=bool(allow_singular))
 
     def score_samples(self, x: Any) -> Array:
         """ln f of each row of `x` (..., n, p): each Gaussian scores its own dataset."""
@@ -139,14 +139,14 @@ class Gaussian:
 
     def mahalanobis_squared(self, x: Any) -> Array:
         """(x - mean)ᵀ Σ⁻¹ (x - mean) (1-22). Broadcasts like `log_prob`."""
-        return _at_points(self, "distance", checks.as_points(x, self))
+        return _at_points(self, checks.as_points(x, self), method="distance")
 
     def whiten(self, x: Any) -> Array:
         """S⁻¹ (x - mean), standard normal if x follows this Gaussian. S Sᵀ = Σ.
 
         S is `cholesky`, except under a low-rank covariance.
         """
-        return _at_points(self, "whiten", checks.as_points(x, self))
+        return _at_points(self, checks.as_points(x, self), method="whiten")
 
     def cdf(
         self,
@@ -162,7 +162,9 @@ class Gaussian:
         it is a deterministic quasi-Monte Carlo estimate, at O(p²) a point, whose points double
         until the absolute error is within `tolerance` or they would exceed `max_points`.
         """
-        return _cdf(self, *limits.box(x, lower, self), limits.accuracy(tolerance, max_points))
+        return _cdf(
+            self, *limits.box(x, lower, self), accuracy=limits.accuracy(tolerance, max_points)
+        )
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws of shape (*shape, *batch_shape, p), differentiable in the parameters."""
@@ -174,7 +176,7 @@ class Gaussian:
 
     def principal_axes(self) -> PrincipalAxes:
         """The eigenvalues of Σ, largest first, and its eigenvectors in columns (1-23). O(p³)."""
-        return PrincipalAxes(*_derived(self, "principal_axes"))
+        return PrincipalAxes(*_derived(self, method="principal_axes"))
 
     def affine(self, A: Any, b: Any = 0) -> "Gaussian":
         """The Gaussian of A y + b (1-27, 1-28), for `A` (..., q, p) of any rank. O(q p (q + p))."""
@@ -184,14 +186,14 @@ class Gaussian:
         if offset.ndim:
             checks.as_vector("b", offset, count, f", and A has shape {matrix.shape}")
         checks.batch_shape(Gaussian=self.batch_shape, A=matrix.shape[:-2], b=offset.shape[:-1])
-        return _affine(self, matrix, offset)
+        return _affine(self, matrix, offset if offset.ndim else offset[None])
 
     def marginal(self, indices: Any) -> "Gaussian":
         """The Gaussian of the coordinates in `indices`, in that order (1-30). O(p³) at most."""
         kept = checks.coordinates(indices, self.dim)
         if not kept:
             raise checks.CoordinateError("indices must name at least one coordinate to keep")
-        return _marginal(self, kept)
+        return _marginal(self, kept=kept)
 
     def condition(self, indices: Any, values: Any) -> "Gaussian":
         """The other coordinates, in their order, when those in `indices` equal `values` (1-36).
@@ -205,7 +207,7 @@ class Gaussian:
         (values,) = checks.as_floats(self.dtype, values=values)
         values = checks.as_vector("values", values, len(given), "; give one for each index")
         checks.batch_shape(Gaussian=self.batch_shape, values=values.shape[:-1])
-        return _condition(self, values, given)
+        return _condition(self, values, given=given)
 
     def impute(self, x: Any) -> "Gaussian":
         """The Gaussian of all p coordinates, given the entries of `x` (..., p) that are not NaN.
@@ -241,34 +243,24 @@ def assemble(mean: Array, structure: Covariance, shared: tuple[int, ...]) -> Gau
     return Gaussian(batch.spread(mean, np.broadcast_shapes(mean.shape[:-1], shared)), structure)
 
 
-def aligned(gaussian: Gaussian, *others: tuple[Any, int]) -> list[Any]:
-    """The Gaussian and the other (tree, batch depth) pairs, at one depth and in one type."""
-    trees = batch.align((gaussian, len(gaussian.batch_shape)), *others)
-    dtype = np.result_type(*(leaf.dtype for leaf in jax.tree.leaves(trees)))
-    return jax.tree.map(lambda leaf: leaf.astype(dtype), trees)
-
-
-@partial(jax.jit, static_argnums=1)
-def _derived(gaussian: Gaussian, method: str) -> Any:
+@batch.program(None)
+def _derived(gaussian: Gaussian, *, method: str) -> Any:
     values = getattr(gaussian.structure, method)()
     return jax.tree.map(lambda a: batch.spread(a, gaussian.batch_shape), values)
 
 
-@partial(jax.jit, static_argnums=1)
-def _at_points(gaussian: Gaussian, method: str, x: Array) -> Array:
-    gaussian, x = aligned(gaussian, (x, x.ndim - 1))
+@batch.program(None, 1)
+def _at_points(gaussian: Gaussian, x: Array, *, method: str) -> Array:
     return getattr(gaussian.structure, method)(x, gaussian.mean)
 
 
 @jax.jit
 def _score_samples(gaussian: Gaussian, x: Array) -> Array:
-    depth = len(gaussian.batch_shape)
-    return _at_points(jax.tree.map(lambda a: jnp.expand_dims(a, depth), gaussian), "log_prob", x)
+    return _at_points(batch.with_row_axis(gaussian), x, method="log_prob")
 
 
-@partial(jax.jit, static_argnums=3)
-def _cdf(gaussian: Gaussian, low: Array, high: Array, accuracy: tuple[float, int]) -> Array:
-    gaussian, low, high = aligned(gaussian, (low, low.ndim - 1), (high, high.ndim - 1))
+@batch.program(None, 1, 1)
+def _cdf(gaussian: Gaussian, low: Array, high: Array, *, accuracy: tuple[float, int]) -> Array:
     return gaussian.structure.probability(low, high, gaussian.mean, accuracy)
 
 
@@ -276,47 +268,41 @@ def _cdf(gaussian: Gaussian, low: Array, high: Array, accuracy: tuple[float, int
 def _sample(gaussian: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
     sources = gaussian.structure.sources(gaussian.dim)
     white = jax.random.normal(key, (*shape, *gaussian.batch_shape, sources), gaussian.dtype)
-    return _at_points(gaussian, "unwhiten", white)
+    return _at_points(gaussian, white, method="unwhiten")
 
 
-@jax.jit
+@batch.program(None)
 def _entropy(gaussian: Gaussian) -> Array:
-    volume = _derived(gaussian, "log_determinant")
+    volume = batch.spread(gaussian.structure.log_determinant(), gaussian.batch_shape)
     return 0.5 * (volume + gaussian.dim * math.log(2 * math.pi * math.e))
 
 
-@jax.jit
+@batch.program(None, 2, 1)
 def _affine(gaussian: Gaussian, matrix: Array, offset: Array) -> Gaussian:
     offset = jnp.broadcast_to(offset, (*offset.shape[:-1], matrix.shape[-2]))
-    gaussian, matrix, offset = aligned(
-        gaussian, (matrix, matrix.ndim - 2), (offset, offset.ndim - 1)
-    )
     mean = density.affine(matrix, gaussian.mean, offset)
     return Gaussian(mean, Full(gaussian.structure.image(matrix)))
 
 
-@partial(jax.jit, static_argnums=1)
-def _marginal(gaussian: Gaussian, kept: tuple[int, ...]) -> Gaussian:
+@batch.program(None)
+def _marginal(gaussian: Gaussian, *, kept: tuple[int, ...]) -> Gaussian:
     return Gaussian(gaussian.mean[..., np.array(kept)], gaussian.structure.take(kept))
 
 
-@partial(jax.jit, static_argnums=2)
-def _condition(gaussian: Gaussian, values: Array, given: tuple[int, ...]) -> Gaussian:
-    gaussian, values = aligned(gaussian, (values, values.ndim - 1))
+@batch.program(None, 1)
+def _condition(gaussian: Gaussian, values: Array, *, given: tuple[int, ...]) -> Gaussian:
     if not given:
         return assemble(gaussian.mean, gaussian.structure, values.shape[:-1])
     return Gaussian(*gaussian.structure.condition(gaussian.mean, values, given))
 
 
-@partial(jax.jit, static_argnums=3)
-def _log_prob(gaussian: Gaussian, x: Array, observed: Array | None, allow_singular: bool) -> Array:
-    if observed is None:
-        return _at_points(gaussian, "log_prob_on_support", x)
-    seen = observed.astype(x.dtype)
-    gaussian, x, seen = aligned(gaussian, (x, x.ndim - 1), (seen, seen.ndim - 1))
+@batch.program(None, 1, 1)
+def _log_prob(gaussian: Gaussian, x: Array, seen: Array | None, *, singular: bool) -> Array:
     structure = gaussian.structure
+    if seen is None:
+        return structure.log_prob_on_support(x, gaussian.mean)
     x, mean = jnp.where(seen == 0, 0, x), jnp.where(seen == 0, 0, gaussian.mean)
-    if allow_singular:
+    if singular:
         value = structure.masked(seen).log_prob_on_support(x, mean)
     else:
         value = structure.masked_log_prob(x, mean, seen)
@@ -324,9 +310,8 @@ def _log_prob(gaussian: Gaussian, x: Array, observed: Array | None, allow_singul
     return value + density.HALF_LOG_TWO_PI * (1 - seen).sum(-1)
 
 
-@jax.jit
+@batch.program(None, 1)
 def _impute(gaussian: Gaussian, x: Array) -> Gaussian:
-    gaussian, x = aligned(gaussian, (x, x.ndim - 1))
     missing = jnp.isnan(x)
     residual = jnp.where(missing, 0, x - gaussian.mean)
     shift, structure = gaussian.structure.impute(residual, (~missing).astype(x.dtype))

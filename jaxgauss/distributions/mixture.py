@@ -69,7 +69,7 @@ class Mixture:
         return _log_prob(self, x, checks.as_mask(observed, x, self))
 
     def score_samples(self, x: Any) -> Array:
-        return _log_prob(_with_row_axis(self), checks.as_datasets(x, self), None)
+        return _score_samples(self, checks.as_datasets(x, self))
 
     def responsibilities(self, x: Any, *, observed: Any = None) -> Array:
         """The probability (..., k) that each component gave `x`. Broadcasts like `log_prob`."""
@@ -134,8 +134,8 @@ def _normalised(weights: Array, components: Gaussian) -> tuple[Mixture, Array]:
     return Mixture(weights, components), ~valid[..., 0]
 
 
-@partial(jax.jit, static_argnames="second")
-def _moments(mixture: Mixture, second: bool) -> Array:
+@batch.program(None)
+def _moments(mixture: Mixture, *, second: bool) -> Array:
     weights, means = mixture.weights[..., None], mixture.components.mean
     means = jnp.where(weights == 0, jnp.nan_to_num(means), means)
     first = lax.stop_gradient(jnp.take_along_axis(means, weights.argmax(-2)[..., None], -2))
@@ -154,8 +154,8 @@ def _average(weights: Array, values: Array) -> Array:
 
 
 @jax.jit
-def _with_row_axis(mixture: Mixture) -> Mixture:
-    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, len(mixture.batch_shape)), mixture)
+def _score_samples(mixture: Mixture, x: Array) -> Array:
+    return _log_prob(batch.with_row_axis(mixture), x, None)
 
 
 def _over_components(step: Callable[..., Any], state: Any, mixture: Mixture) -> Any:
@@ -169,7 +169,8 @@ def _over_components(step: Callable[..., Any], state: Any, mixture: Mixture) -> 
     return lax.scan(advance, state, jnp.arange(count))
 
 
-def _scores(mixture: Mixture, x: Array, observed: Array | None) -> Array:
+def _scores(mixture: Mixture, x: Array, seen: Array | None) -> Array:
+    observed = None if seen is None else seen != 0
     shape = np.broadcast_shapes(x.shape[:-1], mixture.batch_shape)
     if np.prod([*shape, mixture.weights.shape[-1], mixture.dim]) <= routes.MIXTURE_NUMBERS:
         observed = None if observed is None else observed[..., None, :]
@@ -189,13 +190,13 @@ def _terms(weights: Array, scores: Array) -> tuple[Array, Array]:
     return weights * jnp.exp(jnp.where(weights == 0, unused, scores - peak)), peak[..., 0]
 
 
-@jax.jit
+@batch.program(None, 1, 1)
 def _log_prob(mixture: Mixture, x: Array, observed: Array | None) -> Array:
     terms, peak = _terms(mixture.weights, _scores(mixture, x, observed))
     return jnp.log(terms.sum(-1)) + peak
 
 
-@jax.jit
+@batch.program(None, 1, 1)
 def _responsibilities(mixture: Mixture, x: Array, observed: Array | None) -> Array:
     terms, _ = _terms(mixture.weights, _scores(mixture, x, observed))
     return terms / terms.sum(-1, keepdims=True)
