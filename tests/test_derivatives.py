@@ -171,3 +171,17 @@ def test_a_masked_point_leaves_a_shared_gradient_alone():
     )
     gradient = jax.grad(lambda mean: jnp.nansum(g(mean).log_prob(x)))(np.zeros(2))
     np.testing.assert_allclose(gradient, [4, 3])
+
+
+def test_second_derivatives_where_the_factor_has_zeros():
+    def corner(correlation):
+        cov = jnp.array([[1, correlation], [correlation, 1]])
+        return jg.Gaussian.from_cov(0, cov).cholesky[1, 1]
+
+    def entry(variance, correlation):
+        cov = jnp.array([[variance, correlation], [correlation, 1]])
+        return jg.Gaussian.from_cov(0, cov).cholesky[1, 0]
+
+    # These are sqrt(1 - r²) and r / sqrt(v).
+    np.testing.assert_allclose(jax.hessian(corner)(0.0), -1, rtol=1e-6)
+    np.testing.assert_allclose(jax.grad(jax.grad(entry), 1)(1.0, 0.0), -0.5, rtol=1e-6)

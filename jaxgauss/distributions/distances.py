@@ -11,10 +11,7 @@ from jaxgauss.covariances import Covariance, Full, Isotropic, LowRank
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import batch
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.kernels import divergence, divergence_low_rank, rules, transport
-
-DENSE_RANKS = 4
-"""Up to this many times the rank, the dimension is too small for a low-rank divergence to gain."""
+from jaxgauss.kernels import divergence, divergence_low_rank, routes, rules, transport
 
 
 def kl_divergence(a: Gaussian, b: Gaussian) -> Array:
@@ -77,7 +74,7 @@ def _kl_divergence(a: Gaussian, b: Gaussian) -> Array:
         return divergence.independent(_spread(first), _spread(second), *means)
     if not isinstance(first, Full) and not isinstance(second, Full):
         one, other = _as_low_rank(first), _as_low_rank(second)
-        if a.dim > DENSE_RANKS * max(one.loadings.shape[-1], other.loadings.shape[-1]):
+        if a.dim > routes.DENSE_RANKS * max(one.loadings.shape[-1], other.loadings.shape[-1]):
             return divergence_low_rank.divergence(
                 one.scale, other.scale, one.loadings, other.loadings, *means
             )

@@ -124,7 +124,8 @@ def kept_digits(
 
 def with_unit_pivots(lower: Array) -> Array:
     """A canonical factor with 1 for each zero pivot, which solves as its pseudo-inverse would."""
-    return jnp.where(lower == 0, identity(lower), lower)
+    # A zero below the diagonal keeps its tangent, which second derivatives need.
+    return jnp.where((lower == 0) & (identity(lower) == 1), 1, lower)
 
 
 def factor_tangent(route: Route, lower: Array, whitened: Array) -> Array:

@@ -7,16 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import bivariate, cubature, normal, ordering, rules
+from jaxgauss.kernels import bivariate, cubature, normal, ordering, routes, rules
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Route
-
-PAIRS = 2**10
-"""Boxes in two dimensions that a CPU integrates together."""
-PLAN_NUMBERS = 2**12
-"""Above two dimensions, it plans as many boxes together as have this many numbers per factor."""
-ACCELERATOR_CHUNKS = 32
-"""How many times more an untiled route takes."""
 
 
 def _limits(spread: Array, low: Array, high: Array, mean: Array) -> tuple[Array, ...]:
@@ -88,10 +81,10 @@ def _kernel(
     low, high, factor = _limits((peak * length).mT, low, high, mean)
     if not factor.size:
         return [factor[..., None]]
-    method, width = _pairs, PAIRS
+    method, width = _pairs, routes.BOX_PAIRS
     if size > 2:
-        method, width = partial(_sampled, route, *accuracy), max(PLAN_NUMBERS // size**2, 1)
-    width *= 1 if route.tiled else ACCELERATOR_CHUNKS
+        method, width = partial(_sampled, route, *accuracy), max(routes.BOX_NUMBERS // size**2, 1)
+    width *= 1 if route.tiled else routes.ACCELERATOR_BOXES
     return [_scaled(_in_chunks(method, width, rows, low, high), factor)[..., None]]
 
 

@@ -77,7 +77,9 @@ def _compiled(program: Any, structure: Any, types: Any, static: Any, device: Any
     sharding = device and SingleDeviceSharding(device)
     trees = structure.unflatten(jax.ShapeDtypeStruct(*t, sharding=sharding) for t in types)
     lowered = program.lower(*trees, **dict(static))
-    if "stablehlo.while" not in lowered.as_text():
+    text = lowered.as_text()
+    # Before 0.11, a LAPACK call waits for the threads that a second one may be blocking.
+    if "stablehlo.while" not in text or (jax.__version_info__ < (0, 11) and "@lapack" in text):
         return None
     return lowered.compile(), *jax.tree.flatten(lowered.out_info)
 

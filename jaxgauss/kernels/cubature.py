@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import normal, rules, sobol
+from jaxgauss.kernels.layout import fenced
 from jaxgauss.kernels.ordering import Plan
 from jaxgauss.kernels.sobol import BLOCK
-from jaxgauss.kernels.stored import stored
 
 Numbers = tuple[Array, Array, Array, Array]
 """The fields of a `Plan` that have derivatives."""
@@ -40,18 +40,18 @@ def _block(plan: Plan, block: Array) -> Array:
             return jnp.maximum(low, row.low - shift), jnp.minimum(high, row.high - shift)
 
         def follow() -> tuple[Array, ...]:
-            drawn = stored(normal.quantile(u))
+            drawn = fenced(normal.quantile(u))
             return drawn, product, *narrowed(shift + row.own * drawn)
 
         def lead_below() -> tuple[Array, ...]:
-            mass = stored(normal.quick_below(narrowed(shift)[1]))
+            mass = fenced(normal.quick_below(narrowed(shift)[1]))
             return normal.quantile(u * mass), product * mass, -far, far
 
         def lead_between() -> tuple[Array, ...]:
             low, high = narrowed(shift)
             mirrored = low + high > 0
-            foot = stored(normal.quick_below(jnp.where(mirrored, -high, low)))
-            mass = stored(
+            foot = fenced(normal.quick_below(jnp.where(mirrored, -high, low)))
+            mass = fenced(
                 jnp.maximum(normal.quick_below(jnp.where(mirrored, -low, high)) - foot, 0)
             )
             drawn = normal.quantile(foot + jnp.where(mirrored, 1 - u, u) * mass)

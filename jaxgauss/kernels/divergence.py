@@ -10,14 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, rules
-from jaxgauss.kernels.layout import points_to_lanes, to_lanes
+from jaxgauss.kernels import blocks, routes, rules
+from jaxgauss.kernels.layout import fenced, points_to_lanes, to_lanes
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Arithmetic, Route
-from jaxgauss.kernels.stored import stored
-
-LANES_SIZE = 16
-"""The largest order at which so many right-hand sides are solved faster in the lanes."""
 
 
 def excess(a: Array, b: Array) -> Array:
@@ -87,13 +83,13 @@ def _by_library(a: Array, b: Array, gap: Array) -> tuple[Array, ...]:
     upper = (b + (fixed & np.eye(size, dtype=bool)[None]).astype(b.dtype)).mT
     solved = lax.linalg.triangular_solve(upper, jnp.concatenate([a - b, gap.mT], 2).mT).mT
     counted = np.tri(size, k=-1, dtype=bool)[None] & ~fixed
-    squares = (stored(jnp.where(counted, solved[..., :size], 0)).reshape(len(a), -1) ** 2).sum(1)
+    squares = (fenced(jnp.where(counted, solved[..., :size], 0)).reshape(len(a), -1) ** 2).sum(1)
     return a.diagonal(0, 1, 2).T, pivots.T, jnp.moveaxis(solved, 0, -1), squares
 
 
 def _kernel(route: Route, a: Array, b: Array, mean_a: Array, mean_b: Array) -> list[Array]:
     size = a.shape[-1]
-    library = route.arithmetic is Arithmetic.LIBRARY or size > LANES_SIZE
+    library = route.arithmetic is Arithmetic.LIBRARY or size > routes.WIDE_SOLVE_SIZE
     method = _by_library if library else partial(_in_lanes, route)
     pivots_a, pivots_b, solved, squares = method(a, b, mean_a - mean_b)
     fixed = pivots_b == 0

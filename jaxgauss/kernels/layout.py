@@ -12,10 +12,17 @@ from jaxgauss.kernels.routes import Arithmetic, Route
 
 def fenced(a: Array) -> Array:
     """`a`, computed once and stored, where XLA would recompute it inside each of its readers."""
-    if jax.__version_info__ >= (0, 11) or a.size == 0:
-        return lax.optimization_barrier(a)
+    old = jax.__version_info__ < (0, 11) and a.size > 0
+    return _through_idle_loop(a) if old else lax.optimization_barrier(a)
+
+
+@jax.custom_jvp
+def _through_idle_loop(a: Array) -> Array:
     # Older compilers drop barriers before they fuse, but not a loop that only the data keep idle.
     return lax.while_loop(lambda a: abs(a[(0,) * a.ndim]) < 0, jnp.negative, a)
+
+
+_through_idle_loop.defjvp(lambda primals, tangents: (*primals, *tangents))
 
 
 def row_major(a: Array) -> Array:

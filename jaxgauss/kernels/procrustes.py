@@ -11,13 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, library, rules
+from jaxgauss.kernels import blocks, library, routes, rules
 from jaxgauss.kernels.layout import fenced
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Arithmetic, Route
-
-ROTATED_SIZE = 64
-"""The largest order at which rotations, and not the library's SVD, redo the hard problems."""
 
 _STEPS, _SWEEPS = 16, 30
 
@@ -171,7 +168,7 @@ def _rotated(route: Route, base: Array, change: Array) -> tuple[Array, Array]:
 
 def _careful(stack: _Stack, base: Array, change: Array) -> tuple[Array, Array]:
     size = base.shape[1]
-    if size > ROTATED_SIZE:
+    if size > routes.ROTATED_SIZE:
         left, _, right = jnp.linalg.svd(stack.times(stack.flip(base), base + change))
         return _polished(stack, base, change, stack.times(left, right))
     turn, residual = _rotated(stack.route.compact(size), stack.leave(base), stack.leave(change))

@@ -68,6 +68,20 @@ MANY_OBSERVATIONS = 16
 """Above this many observations, and twice the state's size, diagonal noise is not made dense."""
 JACOBI_SIZE = 6
 """The largest order at which rotations in the lanes find principal axes faster than the library."""
+WIDE_SOLVE_SIZE = 16
+"""The largest order at which a matrix of right-hand sides is solved faster in the lanes."""
+LANES_PRODUCT_SIZE = 16
+"""The largest order at which the Wasserstein products are faster in the lanes than by the library."""
+ROTATED_SIZE = 64
+"""The largest order at which rotations, and not the library's SVD, redo hard Wasserstein pairs."""
+DENSE_RANKS = 4
+"""Up to this many times the rank, the dimension is too small for a low-rank divergence to gain."""
+BOX_PAIRS = 2**10
+"""Boxes in two dimensions that a CPU integrates together."""
+BOX_NUMBERS = 2**12
+"""Above two dimensions, it plans as many boxes together as have this many numbers per factor."""
+ACCELERATOR_BOXES = 32
+"""How many times more an untiled route takes of both."""
 LOST_UNITS = 256
 """The error, in units of rounding, from which a method that squares gives way to a slower one."""
 DENSE_SIZE = 32_768
