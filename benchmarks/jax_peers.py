@@ -135,25 +135,26 @@ def _dynamax_posterior(mean: Any, cov: Any, matrix: Any, offset: Any, noise: Any
     return mean, _FORMULAS.cholesky(cov)
 
 
-def _dynamax_kalman(series: Any, mean: Any) -> Any:
+def _dynamax_kalman(series: Any, mean: Any, spread: Any) -> Any:
     from dynamax.linear_gaussian_ssm import lgssm_filter
     from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
 
     turn, sensor = map(jnp.asarray, kalman_model(mean.shape[-1], mean.dtype))
     unit, noise = (jnp.eye(len(a), dtype=a.dtype) for a in (turn, sensor))
 
-    def run(series: Any, mean: Any) -> Any:
-        result = lgssm_filter(make_lgssm_params(mean, unit, turn, unit, sensor, noise), series)
+    def run(series: Any, mean: Any, spread: Any) -> Any:
+        first = unit if spread is None else unit * spread**2
+        result = lgssm_filter(make_lgssm_params(mean, first, turn, unit, sensor, noise), series)
         return result.filtered_means[-1], result.marginal_loglik
 
-    return for_each(run, series, mean)
+    return for_each(run, series, mean, spread)
 
 
 def for_each(function: Callable[..., Any], *batches: Any) -> Any:
     """`vmap`, except that a single problem is run as one."""
     if len(batches[0]) > 1:
         return jax.vmap(function)(*batches)
-    return jax.tree.map(lambda a: a[None], function(*(a[0] for a in batches)))
+    return jax.tree.map(lambda a: a[None], function(*jax.tree.map(lambda a: a[0], batches)))
 
 
 def _sample(mean: Any, lower: Any) -> Any:
@@ -207,6 +208,9 @@ class Peers(OnDevice):
         if find_spec("dynamax"):
             table["posterior"]["dynamax"] = _dynamax_posterior
             table["kalman"]["dynamax"] = _dynamax_kalman
+            table["kalman_shared"]["dynamax"] = lambda series, mean: _dynamax_kalman(
+                series, mean, None
+            )
         own = "logpdf" if work == "gradient" else work
         found = _FORMULAS.contenders("plain JAX", own) | table[own]
         return {k: self.compiled(f if own == work else gradient(f)) for k, f in found.items()}

@@ -46,7 +46,7 @@ def _mixture(covariance: str, x: Any, start: Any) -> Any:
     return model.weights, model.components.mean
 
 
-def _kalman(series: Any, mean: Any) -> Any:
+def _kalman(series: Any, mean: Any, spread: Any) -> Any:
     motion, sensor = (
         jg.LinearGaussian(a, jg.Gaussian.from_cholesky(0, np.eye(len(a), dtype=a.dtype)))
         for a in kalman_model(mean.shape[-1], mean.dtype)
@@ -56,12 +56,14 @@ def _kalman(series: Any, mean: Any) -> Any:
         posterior, evidence = sensor.posterior(state[0], z)
         return (motion.predict(posterior), posterior.mean), evidence
 
-    def run(series: Any, mean: Any) -> Any:
-        prior = jg.Gaussian.from_cholesky(mean, np.eye(len(mean), dtype=mean.dtype))
+    def run(series: Any, mean: Any, spread: Any) -> Any:
+        prior = jg.Gaussian.from_cholesky(
+            mean, np.eye(len(mean), dtype=mean.dtype) * (1 if spread is None else spread)
+        )
         (_, last), evidence = jax.lax.scan(step, (prior, mean), series)
         return last, evidence.sum()
 
-    return for_each(run, series, mean)
+    return for_each(run, series, mean, spread)
 
 
 def _axes(prior: jg.Gaussian) -> Any:
@@ -71,9 +73,10 @@ def _axes(prior: jg.Gaussian) -> Any:
 
 WORKS = {
     "kalman": jax.jit(_kalman),
+    "kalman_shared": jax.jit(lambda series, mean: _kalman(series, mean, None)),
     "log_prob": lambda prior, x: prior.log_prob(x),
     "shared": lambda x, mean, cov: jg.logpdf(x, mean[..., None, :], cov[..., None, :, :]),
-    "diagonal": lambda x, mean, variance: jg.Gaussian.diagonal(mean, variance).log_prob(x),
+    "diagonal": lambda prior, x: prior.log_prob(x),
     "whiten": lambda prior, x: prior.whiten(x),
     "from_cov": lambda mean, cov: _parts(jg.Gaussian.from_cov(mean, cov))[1],
     "from_precision": lambda mean, cov: _parts(jg.Gaussian.from_precision(mean, cov))[1],
@@ -119,6 +122,8 @@ def with_models(work: str, data: dict[str, Any]) -> dict[str, Any]:
     """`data`, and the objects that a work starts from."""
     if "lower" in data and not work.startswith("fit"):
         data["prior"] = jg.Gaussian.from_cholesky(data["mean"], data["lower"])
+    if work == "diagonal":
+        data["prior"] = jg.Gaussian.diagonal(data["mean"], data["variance"])
     if "other_lower" in data:
         data["other"] = jg.Gaussian.from_cholesky(data["x"], data["other_lower"])
     if "lowers" in data:

@@ -67,6 +67,7 @@ ROWS = [
     Row("fit_all_hard", 2**15, 8, 128),
     Row("kalman", 1, 4, 1000),
     Row("kalman", 10_000, 4, 100),
+    Row("kalman_shared", 10_000, 4, 100),
     Row("logpdf", 1, 8, mode="host"),
     Row("logpdf", 1, 8),
     Row("logpdf", 256, 128),
@@ -91,8 +92,12 @@ def generate(row: Row, dtype: str, seed: int) -> Data:
         return {"x": mean + 3, "labels": labels}
     if row.work == "fit_stream":
         return {"host": mean + 3}
-    if row.work == "kalman":
-        return {"series": normal(row.count, max(size // 2, 1)), "mean": mean}
+    if row.work.startswith("kalman"):
+        return {
+            "series": normal(row.count, max(size // 2, 1)),
+            "mean": mean,
+            "spread": 1 + normal() ** 2,
+        }
     if row.work.startswith("mixture"):
         centres = normal(row.parts, size) * 4 / size**0.5
         x = centres[:, np.arange(row.count) % row.parts] + normal(row.count, size)
@@ -129,7 +134,7 @@ def generate(row: Row, dtype: str, seed: int) -> Data:
 
 
 def kalman_model(size: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """The filters' transition and sensor. Both noises and the first state have covariance I."""
+    """The filters' transition and sensor. Both noises have covariance I."""
     rng = np.random.default_rng(0)
     turn = 0.9 * np.linalg.qr(rng.standard_normal((size, size))).Q
     return turn.astype(dtype), rng.standard_normal((max(size // 2, 1), size)).astype(dtype)

@@ -124,7 +124,7 @@ class NumPy(Session):
             return {"NumPy": _fit_stream}
         if self.platform != "cpu" or self.row.mode == "grad":
             return {}
-        if work.startswith("mixture") and self.row.batch == 1 and find_spec("sklearn"):
+        if work in ("mixture", "mixture_diagonal") and self.row.batch == 1 and find_spec("sklearn"):
             return {"scikit-learn": partial(_scikit_learn, "full" if work == "mixture" else "diag")}
         if work == "logpdf" and self.row.batch == 1:
             return {"NumPy": DENSE.logpdf, "SciPy": _scipy_logpdf}

@@ -43,7 +43,7 @@ def test_log_density(runnable, rng, count, size):
 @pytest.mark.parametrize("shape", [(130, 23, 3), (1, 263, 1)])
 def test_moments(runnable, rng, shape):
     x = jax.numpy.asarray(rng.standard_normal(shape, np.float32) + 100)
-    total, raw = one_pass.sums(ROUTE, Rows(x, x[:, :1], 0 * x[:, :1], None))
+    total, raw = one_pass.in_threads(ROUTE, Rows(x, x[:, :1], 0 * x[:, :1], None))
     centred = np.asarray(x - x[:, :1], np.float64)
     oracle.assert_close((total, raw), (centred.sum(1), centred.mT @ centred), 20)
 

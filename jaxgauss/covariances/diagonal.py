@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance, embed_diagonal
-from jaxgauss.kernels import box, rules, support
+from jaxgauss.kernels import box, density, independent, rules, support
 from jaxgauss.kernels.scatter import row_factor
 
 
@@ -30,6 +30,16 @@ class Independent(Covariance):
         spread = self.spread()
         definite = (spread > 0).all(-1, keepdims=True)
         return jnp.where(definite, (x - mean) / jnp.where(definite, spread, 1), jnp.nan)
+
+    def distance(self, x: Array, mean: Array) -> Array:
+        return independent.misfit(self.spread(), x, mean, volume=False)
+
+    def log_prob(self, x: Array, mean: Array) -> Array:
+        if self.spread().shape != np.broadcast_shapes(x.shape, mean.shape):
+            # The logarithms of a shared covariance are taken once.
+            return super().log_prob(x, mean)
+        misfit = independent.misfit(self.spread(), x, mean, volume=True)
+        return density.normal_log_density(misfit, jnp.zeros((), x.dtype), x.shape[-1])
 
     def unwhiten(self, white: Array, mean: Array) -> Array:
         return mean + self.spread() * white

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgauss.covariances.base import Covariance, embed_diagonal
+from jaxgauss.covariances.base import Covariance
 from jaxgauss.kernels import density, masked, rules, update
 
 
@@ -51,11 +51,8 @@ class Full(Covariance):
         return Full(masked.marginal(self.lower, seen))
 
     def impute(self, residual: Array, seen: Array) -> tuple[Array, "Full"]:
-        # Exact observations of what is seen, and in place of the rest, noise that says nothing.
-        zero = jnp.zeros(seen.shape[-1], seen.dtype)
-        sensor, noise = embed_diagonal(seen), embed_diagonal(1 - seen)
-        lower, shift, *_ = update.posterior(sensor, self.lower, noise, zero, residual, zero)
-        return shift, Full(lower * (1 - seen[..., None]))
+        lower, shift = masked.impute(self.lower, seen, residual)
+        return shift, Full(lower)
 
     def masked_log_prob(self, x: Array, mean: Array, seen: Array) -> Array:
         return masked.log_prob(self.lower, seen, x, mean)

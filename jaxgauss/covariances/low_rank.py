@@ -1,6 +1,7 @@
 """A few shared factors on top of independent noise, in O(p r²)."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -39,11 +40,6 @@ class LowRank(Covariance):
         eye = jnp.broadcast_to(self._identity(), (*scaled.shape[:-2], *(scaled.shape[-1],) * 2))
         return scaled, row_factor(jnp.concatenate([scaled, eye], axis=-2), definite=True)
 
-    def _regress(self, residual: Array) -> tuple[Array, Array, Array, Array]:
-        """The factor and mean of u given y, and the distance and log-determinant of y."""
-        zero = jnp.zeros_like(self.loadings[..., 0, :])
-        return regression.posterior(self.loadings, self._identity(), self.scale, zero, residual)
-
     def _terms(self, x: Array, mean: Array) -> tuple[Array, Array]:
         def by_least_squares() -> tuple[Array, Array]:
             scaled, core = self._core()
@@ -51,10 +47,7 @@ class LowRank(Covariance):
             distance = ridge.distance(scaled, factor.inverse(core), self.scale, x, mean)
             return distance, 2 * rules.logarithm(pivots).sum(-1)
 
-        def by_regression() -> tuple[Array, Array]:
-            distance, volume = self._regress(x - mean)[2:]
-            return density.explained(distance, x, mean), volume
-
+        by_regression = partial(regression.evidence, self.loadings, self.scale, x, mean)
         # A coordinate without noise of its own cannot be divided by it.
         return lax.cond((self.scale == 0).any(), by_regression, by_least_squares)
 
@@ -100,7 +93,13 @@ class LowRank(Covariance):
         return update.predict(matmul(matrix, self.loadings), self._identity(), own)
 
     def _given(self, seen: "LowRank", residual: Array) -> tuple[Array, "LowRank"]:
-        root, common, *_ = seen._regress(residual)
+        prior = (
+            seen.loadings,
+            seen._identity(),
+            seen.scale,
+            jnp.zeros_like(seen.loadings[..., 0, :]),
+        )
+        root, common, *_ = regression.posterior(*prior, residual)
         return times(self.loadings, common), LowRank(self.scale, matmul(self.loadings, root))
 
     def condition(

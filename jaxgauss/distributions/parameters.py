@@ -23,6 +23,7 @@ def _full(matrix: Array, make: Callable[[Array], Array]) -> tuple[Array, Array]:
     return lower, jnp.isnan(lower[..., 0, 0]).any()
 
 
+_broadcast = jax.jit(jnp.broadcast_to, static_argnums=1)
 _factorised = shards.spread(jax.jit(_full, static_argnames="make"), lambda a: [a.ndim - 2])
 
 
@@ -44,10 +45,13 @@ _MATRICES = {
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _build(make: Any, shape: tuple[int, ...], mean: Array, parameter: Any) -> tuple[Any, ...]:
+def _structured(make: Any, shape: tuple[int, ...], parameter: Any) -> tuple[Any, ...]:
     covariance, invalid = make(parameter, shape[-1])
-    covariance = deepen(covariance, len(shape) - 1 - invalid.ndim)
-    return jnp.broadcast_to(mean, shape), covariance, invalid, invalid.any()
+    return deepen(covariance, len(shape) - 1 - invalid.ndim), invalid, invalid.any()
+
+
+def _build(make: Any, shape: tuple[int, ...], mean: Array, parameter: Any) -> tuple[Any, ...]:
+    return _spread(mean, shape), *_structured(make, shape, parameter)
 
 
 def _matrix_faults(name: str, matrix: Array, invalid: Array) -> dict[str, Any]:
@@ -80,9 +84,8 @@ def from_matrix(name: str, mean: Any, matrix: Any) -> tuple[Array, Covariance]:
 
 def _spread(mean: Any, shape: tuple[int, ...]) -> Array:
     """A mean that needs no change is not copied."""
-    return (
-        mean if isinstance(mean, Array) and mean.shape == shape else jnp.broadcast_to(mean, shape)
-    )
+    ready = isinstance(mean, Array) and mean.shape == shape and not checks.is_traced(mean)
+    return mean if ready else _broadcast(mean, shape)
 
 
 def from_variance(mean: Any, variance: Any, *, isotropic: bool) -> tuple[Array, Covariance]:

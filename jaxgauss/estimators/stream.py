@@ -13,6 +13,7 @@ from jaxgauss.estimators import inputs
 from jaxgauss.estimators.moments import Moments, check_one_pass, fit_summary
 from jaxgauss.estimators.options import checked
 from jaxgauss.estimators.result import Fit, reported
+from jaxgauss.kernels.cores import aligned
 
 _PIECE_NUMBERS = 2**21
 _PIECE_ROWS = 64
@@ -39,12 +40,13 @@ def _chunks(chunks: Iterable[Any]) -> Iterator[tuple[Any, Any, np.dtype]]:
 
 
 class _Pieces:
-    """Repacks rows into pieces of one length, so that one compiled program serves them all."""
+    """Repacks rows into pieces of one length, so that their lengths cost no compiling."""
 
     def __init__(self, batch: tuple[int, ...], size: int) -> None:
         length = max(_PIECE_NUMBERS // max(math.prod(batch) * size, 1), _PIECE_ROWS)
         self.shape, self.filled = (*batch, length, size), 0
-        self.x = self.weights = np.empty(0)
+        self.x, self.dtype = np.empty(0), np.dtype(np.float32)
+        self.weights: np.ndarray | None = None
 
     def add(self, x: np.ndarray, weights: Any, dtype: np.dtype) -> Iterator[tuple[Any, Any]]:
         stored = np.float64 if inputs.is_wider(x, np.dtype(np.float32)) else dtype
@@ -54,19 +56,28 @@ class _Pieces:
         while start < x.shape[-2]:
             if not self.filled:
                 # A fresh one each time: the device may still be reading the last.
-                self.x, self.weights = (
-                    np.zeros(self.shape, stored),
-                    np.zeros(self.shape[:-1], dtype),
+                self.x, self.weights, self.dtype = (
+                    aligned(self.shape, np.dtype(stored)),
+                    None,
+                    dtype,
                 )
             count = min(x.shape[-2] - start, length - self.filled)
             source, target = slice(start, start + count), slice(self.filled, self.filled + count)
             self.x[..., target, :] = x[..., source, :]
-            self.weights[..., target] = 1 if weights is None else weights[..., source]
+            if weights is not None:
+                self._weights()[..., target] = weights[..., source]
             start, self.filled = start + count, self.filled + count
             if self.filled == length:
                 yield self.flush()
 
+    def _weights(self) -> np.ndarray:
+        if self.weights is None:
+            self.weights = np.ones(self.shape[:-1], self.dtype)
+        return self.weights
+
     def flush(self) -> tuple[Any, Any]:
+        if self.filled < self.shape[-2]:
+            self.x[..., self.filled :, :] = self._weights()[..., self.filled :] = 0
         self.filled = 0
         return self.x, self.weights
 

@@ -4,6 +4,7 @@ Every factor is *canonical*: lower triangular, with no negative pivot, and with 
 each zero pivot. That is the Cholesky factor of a definite matrix, and unique for a singular one.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -114,12 +115,21 @@ def kept_digits(
     size, square = len(lower), pivots(route, lower) ** 2
     underflow = float(jnp.finfo(lower.dtype).tiny) / rules.rounding(lower)
     sound = square > jnp.maximum(variances / limit, underflow)
-    if size > 2:
+    sound = rules.every_row(sound)
+    if size <= 2:
+        return sound
+    # No eigenvalue of a correlation matrix is below its determinant over e.
+    sure = rules.row_sum(jnp.log(variances / square)) < math.log(limit) - 1
+
+    def probed() -> Array:
         probes = np.random.default_rng(0).standard_normal((size, _PROBES)) / _PROBES**0.5
         probes = jnp.asarray(probes if size > _PROBES else np.eye(size), lower.dtype)[..., None]
         image = _METHODS[route.arithmetic].solve(lower, probes * lax.sqrt(variances)[:, None])
-        sound &= rules.row_sum(transpose(image) ** 2) < limit
-    return rules.every_row(sound)
+        return sure | rules.every_row(rules.row_sum(transpose(image) ** 2) < limit)
+
+    if route.arithmetic is not Arithmetic.LANES:
+        return sound & probed()
+    return sound & lax.cond((sure | ~sound).all(), lambda: sure, probed)
 
 
 def with_unit_pivots(lower: Array) -> Array:
@@ -175,12 +185,17 @@ def triangularise(route: Route, matrix: Array, floor: Array) -> Array:
 
 @triangularise.defjvp
 def _triangularise_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # dΣ = dM Mᵀ + M dMᵀ. Whitening each factor first keeps the digits that forming dΣ would lose.
     lower = triangularise(route, *primals)
+    return lower, root_tangent(route, lower, primals[0], tangents[0])
+
+
+def root_tangent(route: Route, lower: Array, rows: Array, moved: Array) -> Array:
+    """dL for the factor of M Mᵀ, where M is `rows` and dM is `moved`."""
+    # dΣ = dM Mᵀ + M dMᵀ. Whitening each factor first keeps the digits that forming dΣ would lose.
     whitener = inverse(route, with_unit_pivots(lower))
-    moved, rows = (product(route, whitener, a) for a in (tangents[0], primals[0]))
+    moved, rows = (product(route, whitener, a) for a in (moved, rows))
     half = product(route, moved, transpose(rows))
-    return lower, factor_tangent(route, lower, half + transpose(half))
+    return factor_tangent(route, lower, half + transpose(half))
 
 
 def dependence_floor(rows: Array) -> Array:

@@ -15,9 +15,9 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from jax.sharding import SingleDeviceSharding
 
 from jaxgauss.kernels import routes
+from jaxgauss.kernels.tiling import TILE_LOOP
 
 _ALIGNMENT = 64
 """Bytes. XLA reads an array where it lies only if it starts at a multiple of this."""
@@ -30,20 +30,19 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def _placement(leaves: Sequence[Any]) -> tuple[bool, Any]:
-    """Whether the arrays are concrete and on one CPU, and the device that they are committed to."""
+    """Whether the arrays are concrete and on one CPU, and where, if they are committed."""
     if any(isinstance(a, Tracer) for a in leaves) or not jax.sharding.get_abstract_mesh().empty:
         return False, None
     shardings = {a.sharding for a in leaves if isinstance(a, Array) and a.committed}
     if not shardings:
         return jax.default_backend() == "cpu" and jax.default_device.value is None, None
-    device = next(iter(shardings.pop().device_set))
-    plain = all(
-        isinstance(getattr(a, "sharding", None), SingleDeviceSharding | None) for a in leaves
-    )
-    return plain and not shardings and device.platform == "cpu", device
+    sharding = shardings.pop()
+    platforms = [device.platform for device in sharding.device_set]
+    return not shardings and platforms == ["cpu"] and not hasattr(sharding, "mesh"), sharding
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that XLA can read without a copy."""
     size = math.prod(shape) * dtype.itemsize
     block = np.empty(size + _ALIGNMENT, np.uint8)
     return block[-block.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
@@ -69,19 +68,25 @@ def _cut(leaves: Sequence[Any], depths: Sequence[int]) -> tuple[int, dict[int, i
 
 
 @lru_cache(256)
-def _compiled(program: Any, structure: Any, types: Any, static: Any, device: Any, *_: Any) -> Any:
+def _compiled(
+    program: Any, structure: Any, types: Any, static: Any, sharding: Any, count: int, *_: Any
+) -> Any:
     """Compiled here, under the caller's settings, which other threads lack.
 
-    None for a program without loops, which XLA shares among the cores itself.
+    None for a program that gains nothing: XLA shares it among the cores itself, and it takes too
+    little fresh memory to lose time to page faults.
     """
-    sharding = device and SingleDeviceSharding(device)
     trees = structure.unflatten(jax.ShapeDtypeStruct(*t, sharding=sharding) for t in types)
     lowered = program.lower(*trees, **dict(static))
-    text = lowered.as_text()
+    text = lowered.as_text(debug_info=True)
     # Before 0.11, a LAPACK call waits for the threads that a second one may be blocking.
-    if "stablehlo.while" not in text or (jax.__version_info__ < (0, 11) and "@lapack" in text):
+    if jax.__version_info__ < (0, 11) and "@lapack" in text:
         return None
-    return lowered.compile(), *jax.tree.flatten(lowered.out_info)
+    compiled = lowered.compile()
+    memory = compiled.memory_analysis()
+    fresh = count * (memory.output_size_in_bytes + memory.temp_size_in_bytes)
+    gains = TILE_LOOP in text or fresh >= routes.FRESH_BYTES
+    return (compiled, *jax.tree.flatten(lowered.out_info)) if gains else None
 
 
 def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **static: Any) -> Any:
@@ -93,7 +98,7 @@ def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **stati
     leaves, structure = jax.tree.flatten(trees)
     if sum([math.prod(a.shape) for a in leaves]) < routes.LEAST_SPLIT:
         return program(*trees, **static)
-    (plain, device), (axis, cut) = _placement(leaves), _cut(leaves, leading(*trees))
+    (plain, sharding), (axis, cut) = _placement(leaves), _cut(leaves, leading(*trees))
     sizes = [leaves[i].nbytes for i in cut]
     # Every piece repeats the work on what is shared.
     if not plain or 5 * sum(sizes) < 4 * sum(a.nbytes for a in leaves):
@@ -107,12 +112,12 @@ def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **stati
         return [_part(a, cut[i], start, span) if i in cut else a for i, a in enumerate(views)]
 
     types = tuple((a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in piece(0))
-    settings = tuple(static.items()), device, wide, routes.forced.value
+    settings = tuple(static.items()), sharding, len(starts), wide, routes.forced.value
     if not (found := _compiled(program, structure, types, *settings)):
         return program(*trees, **static)
     compiled, outputs, returned = found
     wholes = {
-        i: _aligned((*t.shape[:axis], length, *t.shape[axis + 1 :]), t.dtype)
+        i: aligned((*t.shape[:axis], length, *t.shape[axis + 1 :]), t.dtype)
         for i, t in enumerate(outputs)
         if t.shape[axis : axis + 1] == (span,)
     }
@@ -127,7 +132,7 @@ def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **stati
 
     parts = zip(*_pool(os.getpid()).map(compute, starts, [*starts[1:], length]), strict=True)
     joined = [values[0] if values[0].ndim else np.any(values) for values in parts]
-    return returned.unflatten(jax.device_put(joined, device, may_alias=True))
+    return returned.unflatten(jax.device_put(joined, sharding, may_alias=True))
 
 
 def _part(a: np.ndarray, axis: int, start: int, length: int) -> np.ndarray:

@@ -155,15 +155,25 @@ def _whiten_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Ar
 
 
 def _affine_kernel(route: Route, matrix: Array, x: Array, offset: Array) -> list[Array]:
-    if _many(x) or x.shape[-1] > routes.SCALAR_POINT_SIZE:
+    if _many(x) or (x.shape[-1] > routes.SCALAR_POINT_SIZE and x.shape[1] > 1):
         return [matmul(x, matrix.mT) + offset]
+    if x.shape[-1] > routes.SCALAR_POINT_SIZE:
+        return [(matrix * x).sum(-1)[:, None] + offset]
     terms = (matrix[:, None, :, j] * x[..., j, None] for j in range(x.shape[-1]))
     return [rules.total(terms) + offset]
 
 
 def _per_point(kernel: Any, fused: Fused, matrix: Array, x: Array, mean: Array) -> Array:
     size = matrix.shape[-1]
-    return run(kernel, [matrix], [x, mean], [(1,)], size=size, streams=True, fused=fused)[0][..., 0]
+    return run(
+        kernel,
+        [matrix],
+        [x, mean],
+        [(1,)],
+        size=size,
+        streams=max(routes.MANY_POINTS, routes.LONG_DATASET * size),
+        fused=fused,
+    )[0][..., 0]
 
 
 def logpdf(x: Array, mean: Array, cov: Array) -> Array:
@@ -189,7 +199,7 @@ def whiten(lower: Array, x: Array, mean: Array) -> Array:
 def affine(matrix: Array, x: Array, offset: Array) -> Array:
     """matrix x + offset, with no copy of a shared matrix."""
     shape = matrix.shape[-2:]
-    return run(_affine_kernel, [matrix], [x, offset], [shape[:1]], size=max(shape))[0]
+    return run(_affine_kernel, [matrix], [x, offset], [shape[:1]], size=max(shape), streams=0)[0]
 
 
 def times(matrix: Array, x: Array) -> Array:

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, lanes, rules
+from jaxgauss.kernels import blocks, lanes, routes, rules
 from jaxgauss.kernels.layout import from_lanes, to_lanes
+from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Route
@@ -96,6 +97,9 @@ def _covariance(route: Route, lower: Array) -> Array:
 
 def _precision(route: Route, lower: Array) -> Array:
     whitener = blocks.inverse(route, to_lanes(route, lower))
+    if len(whitener) > routes.LANES_PRODUCT_SIZE:
+        whitener = from_lanes(route, whitener)
+        return matmul(whitener.mT, whitener) + 0 * whitener[:, -1:, :1]
     precision = blocks.product(route, blocks.transpose(whitener), whitener)
     return from_lanes(route, precision + 0 * whitener[-1:, :1])
 
@@ -116,9 +120,13 @@ def _square(function: Any, matrix: Array) -> Array:
 of_covariance = partial(_square, _of_covariance)
 of_precision = partial(_square, _of_precision)
 of_triangle = partial(_square, _of_triangle)
-covariance = partial(_square, _covariance)
 precision = partial(_square, _precision)
 inverse = partial(_square, _inverse)
+
+
+def covariance(lower: Array) -> Array:
+    large = lower.shape[-1] > routes.LANES_PRODUCT_SIZE
+    return matmul(lower, lower.mT) if large else _square(_covariance, lower)
 
 
 def _tangent_kernel(route: Route, lower: Array, tangent: Array) -> list[Array]:

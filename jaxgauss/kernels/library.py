@@ -12,7 +12,7 @@ def _first(a: Array) -> Array:
     return jnp.moveaxis(a, -1, 0)
 
 
-def _last(a: Array) -> Array:
+def lanes_last(a: Array) -> Array:
     return jnp.moveaxis(a, 0, -1)
 
 
@@ -22,7 +22,7 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def product(a: Array, b: Array) -> Array:
-    return _last(matmul(_first(a), _first(b)))
+    return lanes_last(matmul(_first(a), _first(b)))
 
 
 def cholesky(matrix: Array) -> Array:
@@ -33,12 +33,12 @@ def cholesky(matrix: Array) -> Array:
     # The library reads by columns, so the transpose costs no copy.
     lower = lax.linalg.cholesky(a.mT, symmetrize_input=False)
     sound = jnp.isfinite(rules.pivot_scale(lower.diagonal(0, 1, 2) ** 2, variances)).all(1)
-    return _last(jnp.where(sound[:, None, None], lower, jnp.nan))
+    return lanes_last(jnp.where(sound[:, None, None], lower, jnp.nan))
 
 
 def solve(lower: Array, right: Array) -> Array:
     solved = lax.linalg.triangular_solve(_first(lower), _first(right), left_side=True, lower=True)
-    return _last(solved)
+    return lanes_last(solved)
 
 
 def triangularise(matrix: Array, floor: Array) -> Array:
@@ -48,7 +48,7 @@ def triangularise(matrix: Array, floor: Array) -> Array:
     order = jnp.argsort(weight, axis=1, descending=True)
     upper = jnp.linalg.qr(jnp.take_along_axis(tall, order[..., None], axis=1), mode="r")
     pivots = upper.diagonal(0, 1, 2)
-    lower = _last(jnp.where(pivots[..., None] < 0, -upper, upper).mT)
+    lower = lanes_last(jnp.where(pivots[..., None] < 0, -upper, upper).mT)
     # Rotations do better where most of a row cancelled, and they alone leave exact zeros.
     failed = (rules.rounding(peaks) ** 0.5 * peaks >= abs(pivots).T).any(0)
     return repaired(lower, failed, lanes.triangularise, (matrix, floor), axis=-1)

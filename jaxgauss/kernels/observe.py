@@ -35,7 +35,7 @@ class Update(NamedTuple):
     log_determinant: Array
 
 
-def _rotate(route: Route, joint: Joint, floor: Floor, residual: Array) -> Update:
+def rotate(route: Route, joint: Joint, floor: Floor, residual: Array) -> Update:
     """Triangularise to [[S, 0], [K, R]]: S is the seen part's factor and K S⁻¹ is the gain.
 
     An observation that only repeats others has a zero column, and so no effect.
@@ -81,18 +81,18 @@ def _inform(route: Route, joint: Joint, floor: Floor, residual: Array) -> Update
     )
     # No eigenvalue of the precision is below 1, so its diagonal bounds what squaring cost.
     sound = rules.every_row(blocks.pivots(route, precision) < routes.LOST_UNITS)
-    return repaired(update, ~sound, partial(_rotate, route), (joint, floor, residual), axis=-1)
+    return repaired(update, ~sound, partial(rotate, route), (joint, floor, residual), axis=-1)
 
 
 @_inform.defjvp
 def _inform_jvp(route: Route, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(partial(_rotate, route), primals, tangents)
+    return jax.jvp(partial(rotate, route), primals, tangents)
 
 
 def observe(route: Route, joint: Joint, floor: Floor, residual: Array) -> Update:
     """Condition on the seen part being `residual` (count, points, lanes) away from its mean."""
     count = len(joint.seen)
     many = count >= routes.INFORMATION_COUNT and 4 * count >= len(joint.hidden)
-    method = _inform if many and joint.seen_by_hidden is not None else _rotate
+    method = _inform if many and joint.seen_by_hidden is not None else rotate
     update = method(route, joint, floor, residual)
     return update._replace(distance=overflowed(update.distance, rules.row_sum(abs(residual))))

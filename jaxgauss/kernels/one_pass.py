@@ -1,11 +1,12 @@
-"""The sums of the rows and of their products, from one read of the data on an accelerator."""
+"""The sums of the rows and of their products, in one read: for small p only."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import routes
+from jaxgauss.kernels import routes, rules
+from jaxgauss.kernels.layout import fenced, from_lanes, to_lanes
 from jaxgauss.kernels.routes import Route
-from jaxgauss.kernels.rows import Block, Rows, block_sum, by_blocks, packed_index
+from jaxgauss.kernels.rows import Block, Rows, block_sum, by_blocks, packed_index, rough_mean
 
 
 def _terms(row: list[Array], scale: Array | None = None) -> list[Array]:
@@ -35,7 +36,25 @@ def _by_threads(rows: Rows) -> Array:
     return sums.reshape(lanes, -1, sums.shape[1])
 
 
-def sums(route: Route, rows: Rows) -> tuple[Array, Array]:
+def _outer_sums(d: Array) -> Array:
+    raw = jnp.zeros_like(d[0, :, None] * d[0, None])
+    for start in range(0, len(d), routes.PANEL):
+        rows = rules.rows(d[start : start + routes.PANEL])
+        raw = fenced(rules.total([raw, *(row[:, None] * row[None] for row in rows)]))
+    return raw
+
+
+def in_lanes(route: Route, x: Array) -> tuple[Array, Array, Array]:
+    """The shift, Σ d and Σ d dᵀ, with the datasets in the lanes."""
+    x = to_lanes(route, x)
+    shift = fenced(rough_mean(x.reshape(1, len(x), -1), None)).reshape(x[:1].shape)
+    d = fenced(x - shift)
+    sums = shift, rules.row_sum(d)[None], _outer_sums(d)
+    shift, total, raw = (from_lanes(route, fenced(a)) for a in sums)
+    return shift, total[:, 0], raw
+
+
+def in_threads(route: Route, rows: Rows) -> tuple[Array, Array]:
     """Σ w d (lanes, p) and Σ w d dᵀ (lanes, p, p), for rows d whose offset is zero."""
     by_threads = route.pallas and rows.scale is None
     packed = block_sum(_by_threads(rows) if by_threads else by_blocks(route, rows, _reduced))

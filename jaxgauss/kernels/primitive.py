@@ -6,6 +6,7 @@ lowering (when the platform and the final batch size are known), and its derivat
 too. They are taken inside a tile, so no intermediate of the whole batch is ever stored.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,7 +43,7 @@ def run(
     results: Sequence[tuple[int, ...]],
     *,
     size: int,
-    streams: bool = False,
+    streams: float = math.inf,
     fused: Fused | None = None,
     **options: Any,
 ) -> Sequence[Array]:
@@ -52,8 +53,8 @@ def run(
     batch positions that share all their matrices, so work on a shared matrix is done once.
     `results` holds each output's core shape: (r, c) for a matrix, which keeps size-1 axes where it
     is shared, and (k,) for a point. `size` is the order of the matrices, which picks the route.
-    `streams` says that XLA fuses the kernel into one pass over many points, so tiles would only
-    copy. `fused` is the same kernel entry by entry, if it has one number for a result.
+    From `streams` points on, XLA fuses the kernel into one pass, so tiles would only copy.
+    `fused` is the same kernel entry by entry, if it has one number for a result.
     """
     operands = [*matrices, *points]
     ranks = (2,) * len(matrices) + (1,) * len(points)
@@ -111,7 +112,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, needs
         call,
         kernel=Pushforward(call.kernel, moving),
         ranks=call.ranks + tuple(call.ranks[i] for i in moving),
-        streams=False,
+        streams=math.inf if call.streams else 0,
         fused=None,
     )
     return (

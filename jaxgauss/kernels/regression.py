@@ -1,15 +1,19 @@
 """The posterior of a small state under many independent observations, in O(q p²)."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import factor, update
-from jaxgauss.kernels.density import affine, times
+from jaxgauss.kernels.density import affine, explained, times
 from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.scatter import row_factor
 
 
-def _noisy(design: Array, lower: Array, residual: Array) -> tuple[Array, ...]:
+def _noisy(design: Array, lower: Array, residual: Array, rare: bool) -> tuple[Array, ...]:
     """The new factor, the mean's shift and the evidence's two terms, under unit noise.
 
     Write the state as mean + L u. With B = design L, u has precision I + BᵀB = (G Gᵀ)⁻¹, and the
@@ -19,7 +23,9 @@ def _noisy(design: Array, lower: Array, residual: Array) -> tuple[Array, ...]:
     size = lower.shape[-1]
     prior = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), (*effect.shape[:-2], size, size))
     # Reversing the columns makes G lower triangular.
-    mirrored = row_factor(jnp.concatenate([effect[..., ::-1], prior], axis=-2), definite=True)
+    mirrored = row_factor(
+        jnp.concatenate([effect[..., ::-1], prior], axis=-2), definite=True, rare=rare
+    )
     root = factor.inverse(mirrored).mT[..., ::-1, ::-1]
     basis = matmul(effect, root)
     fitted = times(basis.mT, residual)
@@ -37,7 +43,7 @@ def _exact(matrix: Array, exact: Array, lower: Array, mean: Array, z: Array) -> 
     """The update by the rows marked `exact`, rotated into at most p that say the same."""
     size = lower.shape[-1]
     rows = jnp.where(exact[..., None], matrix, 0)
-    triangle = row_factor(rows)
+    triangle = row_factor(rows, rare=True)
     unused = (triangle.diagonal(0, -2, -1) == 0).astype(lower.dtype)
     # The places left over hold 0 = 0 y + unit noise, which changes nothing.
     noise = unused[..., None] * jnp.eye(size, dtype=lower.dtype)[(None,) * (unused.ndim - 1)]
@@ -51,17 +57,17 @@ def _exact(matrix: Array, exact: Array, lower: Array, mean: Array, z: Array) -> 
 
 
 def posterior(
-    matrix: Array, lower: Array, spread: Array, mean: Array, z: Array
+    matrix: Array, lower: Array, spread: Array, mean: Array, z: Array, *, rare: bool = False
 ) -> tuple[Array, Array, Array, Array]:
     """As `update.posterior`, for noise with standard deviations `spread` and a mean of zero.
 
-    All operands have the same number of batch axes.
+    All operands have the same number of batch axes. `rare` trades speed for compile time.
     """
     exact = spread == 0
     spread = jnp.where(exact, 1, spread)
     weight = jnp.where(exact, 0, 1 / spread)
     residual = affine(-matrix, mean, z) * weight
-    lower, shift, distance, volume = _noisy(matrix * weight[..., None], lower, residual)
+    lower, shift, distance, volume = _noisy(matrix * weight[..., None], lower, residual, rare)
     volume = volume + 2 * jnp.log(spread).sum(-1)
     lower, mean, more_distance, more_volume = lax.cond(
         exact.any(),
@@ -71,3 +77,17 @@ def posterior(
         mean + shift,
     )
     return lower, mean, distance + more_distance, volume + more_volume
+
+
+def _evidence_kernel(route: Route, matrix: Array, spread: Array, x: Array, mean: Array) -> Any:
+    size, matrix = matrix.shape[-1], matrix[:, None]
+    prior, zero = jnp.eye(size, dtype=x.dtype)[None, None], jnp.zeros((1, 1, size), x.dtype)
+    distance, volume = posterior(matrix, prior, spread, zero, x - mean, rare=True)[2:]
+    return explained(distance, x, mean)[..., None], volume[..., None]
+
+
+def evidence(matrix: Array, spread: Array, x: Array, mean: Array) -> tuple[Array, Array]:
+    """The last two results of `posterior` for a standard normal state, in the memory of a tile."""
+    matrices = [matrix, spread[..., None, :]]
+    distance, volume = run(_evidence_kernel, matrices, [x, mean], [(1,), (1, 1)], size=1)
+    return distance[..., 0], volume[..., 0, 0]

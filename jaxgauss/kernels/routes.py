@@ -8,8 +8,10 @@ from typing import Any
 import jax
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-LEAST_SPLIT, PIECE_BYTES = 2**20, 2**25
+LEAST_SPLIT, PIECE_BYTES = 2**20, 2**24
 """From this many numbers, a direct call on a CPU runs in pieces. None has more bytes than that."""
+FRESH_BYTES = 2**25
+"""From this size the C library maps fresh pages for every allocation."""
 FUSED_STEPS = 1000 if jax.__version_info__ >= (0, 12) else 125
 """Up to this p³, or the like, XLA makes one loop over all cores of a kernel with one result."""
 UNSHARED_LOOP = 512
@@ -61,7 +63,7 @@ EXPANDED_NUMBERS, EXPANDED_SIZE = 32, 48
 MIXTURE_NUMBERS = 2**22
 """Above this many points × components × p, components are scored one after the other."""
 SHORT_DATASET = 32
-"""Up to this many rows, rotations in the lanes beat a library QR per dataset."""
+"""Up to this many rows, a dataset is summed or rotated in the lanes."""
 INFORMATION_COUNT = 8
 """From this many observations, an update tries the information form before it rotates."""
 MANY_OBSERVATIONS = 16
@@ -70,8 +72,8 @@ JACOBI_SIZE = 6
 """The largest order at which rotations in the lanes find principal axes faster than the library."""
 WIDE_SOLVE_SIZE = 16
 """The largest order at which a matrix of right-hand sides is solved faster in the lanes."""
-LANES_PRODUCT_SIZE = 16
-"""The largest order at which the Wasserstein products are faster in the lanes than by the library."""
+LANES_PRODUCT_SIZE = 15
+"""The largest order at which a kernel of little but matrix products gains from the lanes."""
 ROTATED_SIZE = 64
 """The largest order at which rotations, and not the library's SVD, redo hard Wasserstein pairs."""
 DENSE_RANKS = 4
@@ -82,6 +84,8 @@ BOX_NUMBERS = 2**12
 """Above two dimensions, it plans as many boxes together as have this many numbers per factor."""
 ACCELERATOR_BOXES = 32
 """How many times more an untiled route takes of both."""
+SQUARED_SIZE = 16
+"""From this many rows, a square root is first sought by squaring and factorising."""
 LOST_UNITS = 256
 """The error, in units of rounding, from which a method that squares gives way to a slower one."""
 DENSE_SIZE = 32_768
@@ -101,6 +105,10 @@ class Route:
     """Whether the work is cut into pieces for a CPU's cache, or done whole."""
     pallas: bool = False
     """Whether Mosaic GPU feeds the log-density and the moments. It is never a default."""
+
+    def for_products(self, size: int) -> "Route":
+        """The route for work at order `size` that is little but matrix products."""
+        return Route(Arithmetic.LIBRARY, self.tiled) if size > LANES_PRODUCT_SIZE else self
 
     def compact(self, size: int) -> "Route":
         """The route for repairs at order `size`, where compile time counts more than speed."""
@@ -137,17 +145,22 @@ def choose(
     return Route(arithmetic, tiled), lanes
 
 
-def fuses(platform: str, size: int, steps: int) -> bool:
+def fuses(steps: int, platform: str) -> bool:
     """Whether a kernel with one result, and about `steps` of arithmetic, is written out whole."""
     if forced.value:
-        return forced.value.arithmetic is Arithmetic.SCALAR
-    return size <= SCALAR_SIZE[platform] or steps <= FUSED_STEPS
+        return forced.value.arithmetic is Arithmetic.SCALAR and steps <= 16**3
+    return steps <= max(SCALAR_SIZE[platform] ** 3, FUSED_STEPS)
+
+
+def is_short(count: int, size: int) -> bool:
+    """Whether datasets of `count` rows are summed with the batch in the lanes."""
+    return 1 < size <= LANES_PRODUCT_SIZE and count <= SHORT_DATASET
 
 
 def _lanes(size: int, numbers: int, itemsize: int) -> int:
     lanes = max(TILE_BYTES // max(numbers * itemsize, 1), 1)
-    if numbers < LONG_DATASET * size**2:
-        lanes = min(lanes, max(TILE_NUMBERS // size**2, TILE_LANES))
+    if numbers < LONG_DATASET * size**2 or is_short(numbers // size, size):
+        lanes = min(lanes, max(TILE_NUMBERS // max(size**2, numbers // 4), TILE_LANES))
     return lanes // VECTOR_LANES * VECTOR_LANES or lanes
 
 

@@ -45,7 +45,13 @@ def weighted(rows: Array, weights: Array) -> Array:
 def rough_mean(x: Array, weights: Array | None) -> Array:
     """A point (lanes, 1, p) among the data, which is exact for a constant column."""
     if weights is not None:
-        return jnp.take_along_axis(x, weights.argmax(1, keepdims=True), axis=1)
+        # Two plain reductions are several times faster than `argmax`.
+        own, count = weights[..., 0], x.shape[1]
+        if count > 2**24:
+            return jnp.take_along_axis(x, weights.argmax(1, keepdims=True), axis=1)
+        places = jnp.arange(count, dtype=own.dtype)[None]
+        first = jnp.where(own == own.max(1, keepdims=True), places, count - 1).min(1)
+        return jnp.take_along_axis(x, first.astype(jnp.int32)[:, None, None], 1, mode="clip")
     count = x.shape[1]
     sample = [x[:, i : i + 1] for i in range(0, count, -(-count // _SAMPLE))]
     return sample[0] + sum(row - sample[0] for row in sample) / len(sample)

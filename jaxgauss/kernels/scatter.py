@@ -5,7 +5,7 @@ matrix of the data whitened by a first estimate; and orthogonal transformations.
 """
 
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,17 @@ from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Arithmetic, Route
 from jaxgauss.kernels.rows import Block, Rows, block_sum, by_blocks, rough_mean, rows_gram, weighted
 
-Kind = Literal["centred", "uncentred", "definite"]
-"""The last two take the mean for zero, and "definite" also promises full rank."""
+
+class Kind(NamedTuple):
+    centred: bool = True
+    """Otherwise the mean is taken for zero."""
+    definite: bool = False
+    """A promise of full rank, so that no pivot is taken for zero."""
+    rare: bool = False
+    """Go straight to the last method, where compile time counts more than speed."""
+
+
+_FIT = Kind()
 
 
 class Scatter(NamedTuple):
@@ -38,7 +47,7 @@ def _rank(kind: Kind, rows: Rows) -> Array:
         if rows.scale is None
         else (rows.scale != 0).sum((1, 2))
     )
-    return live - 1 if kind == "centred" else live
+    return live - 1 if kind.centred else live
 
 
 def _orthogonal(route: Route, kind: Kind, rows: Rows) -> Array:
@@ -50,7 +59,7 @@ def _orthogonal(route: Route, kind: Kind, rows: Rows) -> Array:
     else:
         short = rows.centred()
     columns = blocks.transpose(to_lanes(route, short))
-    if kind == "definite":
+    if kind.definite:
         return from_lanes(route, blocks.square_root(route, columns, 0 * columns[:, 0]))
     return from_lanes(route, gram.ranked(route, columns, _rank(kind, rows)))
 
@@ -77,7 +86,7 @@ def _rewhitened(route: Route, kind: Kind, rows: Rows, rough: Array) -> Array:
 def _start(route: Route, kind: Kind, x: Array, weights: Array | None) -> tuple[Array, Rows]:
     """A shift near the mean, and the rows less that shift."""
     zero, scale = jnp.zeros_like(x[:, :1]), None if weights is None else lax.sqrt(weights)
-    shift = fenced(rough_mean(x, weights)) if kind == "centred" else zero
+    shift = fenced(rough_mean(x, weights)) if kind.centred else zero
     if route.tiled and x.nbytes <= routes.TILE_BYTES:
         # The tile is copied out of the batch in any case, so the shift comes free.
         return shift, Rows(lax.optimization_barrier(x - shift), zero, zero, scale)
@@ -91,19 +100,24 @@ def _divisor(x: Array, weights: Array | None) -> Array:
 
 def _full(route: Route, kind: Kind, x: Array, weights: Array | None) -> Scatter:
     (_, count, size), (shift, rows) = x.shape, _start(route, kind, x, weights)
-    if count <= size:
+    plain = kind.centred and weights is None and route.arithmetic is Arithmetic.LANES
+    if count <= size or kind.rare:
         total, raw = rows.centred() if rows.scale is None else rows.centred() * rows.scale, None
         total = total.sum(1)
+    elif plain and routes.is_short(count, size):
+        x = fenced(x.reshape(len(x), -1)).reshape(x.shape)
+        shift, total, raw = one_pass.in_lanes(route, x)
+        rows = Rows(x, shift, rows.offset, None)
     elif route.arithmetic is Arithmetic.SCALAR and not route.tiled:
-        total, raw = one_pass.sums(route, rows)
+        total, raw = one_pass.in_threads(route, rows)
     else:
         sums = by_blocks(route, rows, lambda b: (b.total(), rows_gram(b.rows, b.columns)))
         total, raw = map(block_sum, sums)
     finite = jnp.isfinite(total).all(1)
-    if kind == "centred":
+    if kind.centred:
         rows = rows._replace(offset=total[:, None] / _divisor(x, weights))
     if raw is None:
-        root = _orthogonal(route, kind, rows)
+        root = _orthogonal(route.compact(size) if kind.rare else route, kind, rows)
     else:
         root, rough, sound = gram.factorise(route, raw, total[:, None], rows.offset)
         again = partial(_rewhitened, route.compact(size), kind)
@@ -111,15 +125,24 @@ def _full(route: Route, kind: Kind, x: Array, weights: Array | None) -> Scatter:
     return Scatter(shift, rows.offset, jnp.where(finite[:, None, None], root, jnp.nan))
 
 
-def _diagonal(route: Route, x: Array, weights: Array | None) -> Scatter:
-    shift, rows = _start(route, "centred", x, weights)
-    total, peak = by_blocks(route, rows, lambda b: (b.total(), abs(b.columns).max(-1)))
-    total, peak = block_sum(total)[:, None], peak.max(1, keepdims=True)
-    rows = rows._replace(offset=total / _divisor(x, weights))
+def _column_roots(route: Route, rows: Rows) -> Array:
+    peak = by_blocks(route, rows, lambda b: abs(b.columns).max(-1)).max(1, keepdims=True)
     # Scaling first keeps the squares inside the floating-point range.
     scale = jnp.where(peak == 0, 0, 1 / peak)[..., None]
     squares = block_sum(by_blocks(route, rows, lambda b: ((b.columns * scale) ** 2).sum(-1)))
-    return Scatter(shift, rows.offset, peak * jnp.sqrt(squares[:, None]))
+    return peak * jnp.sqrt(squares[:, None])
+
+
+def _diagonal(route: Route, x: Array, weights: Array | None) -> Scatter:
+    shift, rows = _start(route, Kind(), x, weights)
+    sums = by_blocks(route, rows, lambda b: (b.total(), (b.columns**2).sum(-1)))
+    total, raw = (block_sum(a)[:, None] for a in sums)
+    rows = rows._replace(offset=total / _divisor(x, weights))
+    squares = raw - total * rows.offset
+    underflow = float(jnp.finfo(x.dtype).tiny) / rules.rounding(x) * x.shape[1]
+    sound = (squares > jnp.maximum(raw / 16, underflow)).all((1, 2))
+    root = repaired(jnp.sqrt(squares), ~sound, partial(_column_roots, route), (rows,), axis=0)
+    return Scatter(shift, rows.offset, root)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
@@ -140,7 +163,7 @@ def _scatter_jvp(route: Route, kind: Kind, full: bool, primals: Any, tangents: A
         pull = weighted(moved, weights) + d_weights * centred
         doubled = pull + weighted(moved, weights)
     zero = jnp.zeros_like(value.shift)
-    d_mean = pull.sum(1, keepdims=True) / _divisor(x, weights) if kind == "centred" else zero
+    d_mean = pull.sum(1, keepdims=True) / _divisor(x, weights) if kind.centred else zero
     if full:
         d_scatter = to_lanes(route, matmul(doubled.mT, centred))
         d_root = from_lanes(
@@ -158,7 +181,7 @@ def _kernel(
     return _scatter(route, kind, full, x, None if weights is None else weights.mT)
 
 
-def scatter(x: Array, weights: Array | None, *, full: bool, kind: Kind = "centred") -> Scatter:
+def scatter(x: Array, weights: Array | None, *, full: bool, kind: Kind = _FIT) -> Scatter:
     """For x (..., n, p) and weights (..., n), with n at least 1.
 
     The root is a canonical factor (..., p, p) if `full`, or else that of each column (..., p).
@@ -172,6 +195,6 @@ def scatter(x: Array, weights: Array | None, *, full: bool, kind: Kind = "centre
     return Scatter(shift[..., 0, :], offset[..., 0, :], root if full else root[..., 0, :])
 
 
-def row_factor(rows: Array, *, definite: bool = False) -> Array:
-    """The canonical factor of rowsᵀ rows. If `definite`, no pivot is taken for zero."""
-    return scatter(rows, None, full=True, kind="definite" if definite else "uncentred").root
+def row_factor(rows: Array, *, definite: bool = False, rare: bool = False) -> Array:
+    """The canonical factor of rowsᵀ rows. See `Kind`."""
+    return scatter(rows, None, full=True, kind=Kind(False, definite, rare)).root

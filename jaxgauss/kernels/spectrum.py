@@ -10,7 +10,9 @@ from jax import Array, lax
 
 from jaxgauss.kernels import blocks, routes, rules
 from jaxgauss.kernels.layout import from_lanes, to_lanes
+from jaxgauss.kernels.library import lanes_last, matmul
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Arithmetic, Route
 
 _SWEEPS = 30
@@ -54,13 +56,24 @@ def _jacobi(lower: Array) -> tuple[Array, Array]:
     return jnp.take_along_axis(variances, order, 0), jnp.take_along_axis(axes, order[None], 1)
 
 
+def _by_library(lower: Array) -> tuple[Array, Array]:
+    """From the covariance, unless squaring costs its smallest variance too many digits."""
+
+    def singular_values(lower: Array) -> tuple[Array, Array]:
+        axes, spreads, _ = jnp.linalg.svd(lower)
+        return spreads**2, axes
+
+    variances, axes = jnp.linalg.eigh(matmul(lower, lower.mT), symmetrize_input=False)
+    sound = variances[:, 0] * routes.LOST_UNITS > variances[:, -1]
+    return repaired((variances[:, ::-1], axes[..., ::-1]), ~sound, singular_values, (lower,), 0)
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _decompose(route: Route, lower: Array) -> tuple[Array, Array]:
     failed = jnp.isnan(lower[-1:, -1])
     lower = jnp.where(failed[None], 0, lower)
-    if route.arithmetic is Arithmetic.LIBRARY or len(lower) > routes.JACOBI_SIZE:
-        axes, spreads, _ = jnp.linalg.svd(jnp.moveaxis(lower, -1, 0))
-        variances, axes = spreads.T**2, jnp.moveaxis(axes, 0, -1)
+    if route.arithmetic is Arithmetic.LIBRARY:
+        variances, axes = map(lanes_last, _by_library(jnp.moveaxis(lower, -1, 0)))
     else:
         variances, axes = _jacobi(lower)
     largest = jnp.take_along_axis(axes, abs(axes).argmax(0)[None], axis=0)
@@ -83,6 +96,8 @@ def _decompose_jvp(route: Route, primals: Any, tangents: Any) -> Any:
 
 
 def _kernel(route: Route, lower: Array) -> list[Array]:
+    if lower.shape[1] > routes.JACOBI_SIZE:
+        route = Route(Arithmetic.LIBRARY, route.tiled)
     variances, axes = _decompose(route, to_lanes(route, lower))
     return [from_lanes(route, variances[None]), from_lanes(route, axes)]
 

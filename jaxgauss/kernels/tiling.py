@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,6 +15,9 @@ from jaxgauss.kernels import routes
 from jaxgauss.kernels.fused import Fused
 from jaxgauss.kernels.layout import row_major
 from jaxgauss.kernels.routes import Arithmetic
+
+TILE_LOOP = "jaxgauss_tiles"
+"""The name that such a loop has in a lowered program."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Call:
     point_axes: tuple[bool, ...]
     """For each batch axis, whether it counts points (no matrix varies along it) or problems."""
     size: int
-    streams: bool
+    streams: float
     fused: Fused | None
     sums_points: bool = False
     """Set on pullbacks, which add up their points: a later `vmap` axis must not join those."""
@@ -69,12 +73,7 @@ def feed(call: Call, platform: str, *operands: Array) -> list[Array]:
     """Run the kernel of `call` over the whole batch."""
     batch = call.batch_shape(operands)
     single = math.prod(call.extent(batch, problems=False, points=True)) == 1
-    if (
-        call.fused
-        and single
-        and math.prod(batch)
-        and routes.fuses(platform, call.size, call.fused.steps)
-    ):
+    if call.fused and single and math.prod(batch) and routes.fuses(call.fused.steps, platform):
         flat = [jnp.broadcast_to(a, batch + a.shape[len(batch) :]) for a in operands]
         flat = [a.reshape(-1, *a.shape[len(batch) :]) for a in flat]
         return [call.fused.over(platform, flat).reshape(call.shapes_for(batch)[0])]
@@ -99,8 +98,7 @@ def _tiled(
     problems, points = batch[axis], call.extent(batch, problems=False, points=True)
     numbers = max(math.prod(s) // s[axis] for s in [*shapes, *(a.shape for a, _ in operands)])
     route, lanes = routes.choose(platform, call.size, problems, numbers, dtype.itemsize)
-    many = max(routes.MANY_POINTS, routes.LONG_DATASET * call.size)
-    lanes = problems if call.streams and math.prod(points) >= many else lanes
+    lanes = problems if math.prod(points) >= call.streams else lanes
     window = partial(lax.dynamic_slice_in_dim, slice_size=lanes, allow_negative_indices=False)
 
     def cut(a: Array, index: Array | None, start: Array | int) -> Array:
@@ -140,7 +138,8 @@ def _tiled(
     if lanes == problems:
         return compute(0)
     empty = [lax.empty(shape, dtype) for shape in shapes]
-    return lax.fori_loop(0, -(-problems // lanes), step, empty)
+    with jax.named_scope(TILE_LOOP):
+        return lax.fori_loop(0, -(-problems // lanes), step, empty)
 
 
 def _with(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:

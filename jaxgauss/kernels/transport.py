@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, procrustes, routes, rules
+from jaxgauss.kernels import blocks, procrustes, rules
 from jaxgauss.kernels.blocks import transpose
 from jaxgauss.kernels.layout import to_lanes
 from jaxgauss.kernels.primitive import run
-from jaxgauss.kernels.routes import Arithmetic, Route
+from jaxgauss.kernels.routes import Route
 
 
 def _lyapunov(route: Route, symmetric: Array, right: Array) -> Array:
@@ -67,8 +67,7 @@ def _bures_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]
 
 
 def _kernel(route: Route, a: Array, b: Array) -> list[Array]:
-    if a.shape[-1] > routes.LANES_PRODUCT_SIZE:
-        route = Route(Arithmetic.LIBRARY, route.tiled)
+    route = route.for_products(a.shape[-1])
     return [_bures(route, to_lanes(route, a), to_lanes(route, b))[:, None, None]]
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxgauss.kernels import blocks, rules
+from jaxgauss.kernels import blocks, gram, routes, rules
 from jaxgauss.kernels.layout import from_lanes, points_from_lanes, points_to_lanes, to_lanes
+from jaxgauss.kernels.library import lanes_last, matmul
 from jaxgauss.kernels.observe import Joint, observe
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Route
@@ -67,6 +68,11 @@ def condition(lower: Array, mean: Array, values: Array, given: tuple[int, ...]) 
 
 
 def _marginal_kernel(route: Route, lower: Array, *, kept: tuple[int, ...]) -> list[Array]:
+    if len(kept) >= routes.SQUARED_SIZE:
+        rows = _take(lower, kept, axis=1)[..., : max(kept) + 1]
+        return [
+            gram.root(route, None, rows, subset_floor(route, lanes_last(rows), lanes_last(lower)).T)
+        ]
     lower = to_lanes(route, lower)
     rows = _take(lower, kept)[:, : max(kept) + 1]
     floor = subset_floor(route, rows, lower)
@@ -91,9 +97,23 @@ def _image_floor(route: Route, matrix: Array, lower: Array, noise: Array) -> Arr
 
 
 def _predict_kernel(route: Route, *matrices: Array) -> list[Array]:
-    matrix, lower, noise = (to_lanes(route, a) for a in matrices)
-    rows = jnp.concatenate([noise, blocks.product(route, matrix, lower)], axis=1)
-    floor = _image_floor(route, matrix, lower, noise)
+    count, size = matrices[0].shape[1:]
+    if max(count, size) <= routes.LANES_PRODUCT_SIZE:
+        matrix, lower, noise = (to_lanes(route, a) for a in matrices)
+        image, floor = (
+            blocks.product(route, matrix, lower),
+            _image_floor(route, matrix, lower, noise),
+        )
+    else:
+        # The prior's factor is large, and is read where it lies.
+        image, noise = matmul(*matrices[:2]), matrices[2]
+        exact = (noise.diagonal(0, 1, 2) == 0).any()
+        operands = [lanes_last(a) for a in lax.stop_gradient(matrices)]
+        floor = lax.cond(exact, lambda: _image_floor(route, *operands), lambda: 0 * operands[2][0])
+        if count >= routes.SQUARED_SIZE:
+            return [gram.root(route, noise, image, floor.T)]
+        image, noise = to_lanes(route, image), to_lanes(route, noise)
+    rows = jnp.concatenate([noise, image], axis=1)
     return [from_lanes(route, blocks.triangularise(route, rows, floor))]
 
 
