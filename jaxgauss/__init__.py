@@ -1,5 +1,8 @@
 """Fit, score, condition and update Gaussians for millions of datasets at once, on JAX."""
 
+import importlib
+from typing import Any
+
 from jaxgauss.distributions.distances import kl_divergence, wasserstein
 from jaxgauss.distributions.gaussian import Gaussian, PrincipalAxes
 from jaxgauss.distributions.linear import LinearGaussian, Posterior
@@ -14,7 +17,7 @@ from jaxgauss.estimators.result import Fit
 from jaxgauss.estimators.stream import fit_stream
 from jaxgauss.status import FitError, FitWarning, Status
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Fit",
@@ -37,3 +40,10 @@ __all__ = [
     "logpdf",
     "wasserstein",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The modules with optional dependencies load when they are first used."""
+    if name in ("interop", "plot", "sklearn"):
+        return importlib.import_module(f"jaxgauss.{name}")
+    raise AttributeError(f"module 'jaxgauss' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """Turning what users pass into arrays, and saying clearly what is wrong with it."""
 
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from jax.core import Tracer
 from jax.experimental import multihost_utils
 
 _SHOWN = 5
+_SINGLE = np.dtype(np.float32)
+_broadcast_shapes = lru_cache(1024)(np.broadcast_shapes)
 
 
 class CoordinateError(ValueError, IndexError):
@@ -20,6 +23,11 @@ class CoordinateError(ValueError, IndexError):
 def is_traced(*values: Any) -> bool:
     """Whether any of `values` is under a JAX transformation, and so cannot be looked at."""
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(values))
+
+
+@lru_cache(64)
+def _is_floating(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -37,7 +45,7 @@ def as_array(name: str, value: Any) -> Any:
             array = jnp.asarray(value)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
+    if not (_is_floating(array.dtype) or getattr(array.dtype, "kind", "") in tuple("iub")):
         raise TypeError(f"{name} must hold real numbers, but its type is {array.dtype}")
     if isinstance(array, np.ma.MaskedArray):
         array = np.where(np.ma.getmaskarray(array), np.nan, array.data)
@@ -52,7 +60,7 @@ def float_type(values: Sequence[Any], arrays: Sequence[Any], *others: Any) -> np
     types = [
         array.dtype
         for value, array in zip(values, arrays, strict=True)
-        if jnp.issubdtype(array.dtype, jnp.floating)
+        if _is_floating(array.dtype)
         and not isinstance(value, float | list | tuple)
         and not getattr(value, "weak_type", False)
     ]
@@ -60,12 +68,16 @@ def float_type(values: Sequence[Any], arrays: Sequence[Any], *others: Any) -> np
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
 
 
+def _is_single(a: Any) -> bool:
+    """Whether `a` is a float32 array that needs no conversion. Small calls depend on this."""
+    ready = type(a) is np.ndarray or (isinstance(a, Array) and not a.weak_type)
+    return ready and a.dtype == _SINGLE
+
+
 def as_floats(*others: Any, **named: Any) -> list[Array]:
     """The named values as arrays of one floating-point type, no narrower than any in `others`."""
     values = list(named.values())
-    if all(isinstance(a, Array) and a.dtype == np.float32 and not a.weak_type for a in values) and (
-        np.float64 not in others
-    ):
+    if all(map(_is_single, values)) and np.float64 not in others:
         return values
     arrays = [as_array(name, value) for name, value in named.items()]
     dtype = float_type(list(named.values()), arrays, *others)
@@ -158,7 +170,7 @@ def map_rows(name: str, matrix: Array, size: int) -> int:
 def batch_shape(advice: str = "", **shapes: tuple[int, ...]) -> tuple[int, ...]:
     """The broadcast of the named batch shapes."""
     try:
-        return np.broadcast_shapes(*shapes.values())
+        return _broadcast_shapes(*shapes.values())
     except ValueError:
         listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         raise ValueError(f"the batch shapes do not broadcast: {listed}{advice}") from None

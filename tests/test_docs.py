@@ -49,7 +49,8 @@ def test_the_api_page_is_up_to_date():
 def test_every_example_is_listed_and_tested():
     listed = (ROOT / "docs/examples.md").read_text(encoding="utf-8")
     for script in ROOT.glob("examples/*.py"):
-        assert script.name in listed and f"test_{script.stem}" in globals()
+        tested = f"test_{script.stem}" in globals() or (ROOT / f"tests/test_{script.name}").exists()
+        assert script.name in listed and tested
 
 
 def example(name):

@@ -1,9 +1,13 @@
 """The conformance suite on both sides of every threshold."""
 
+from functools import partial
+
+import jax
 import numpy as np
 import pytest
-from operations import conform, problem
+from operations import conform, expected, ours, problem
 
+import jaxgauss as jg
 from jaxgauss.kernels import routes
 
 KERNELS = ["logpdf", "log_prob", "condition", "posterior", "fit"]
@@ -55,3 +59,47 @@ def test_principal_axes(rng, size):
 @pytest.mark.parametrize("name", KERNELS)
 def test_several_tiles_and_a_remainder(rng, name):
     conform(name, "full", problem(rng, (1499,), 6, rows=200, dtype=np.float32))
+
+
+@pytest.mark.parametrize("size", [10, 11, 15, 16])
+@pytest.mark.parametrize("name", ["logpdf", "log_prob"])
+def test_fused_loops(rng, name, size):
+    conform(name, "full", problem(rng, (9,), size, dtype=np.float32))
+
+
+@pytest.mark.parametrize("rows", sides(routes.SHORT_DATASET))
+def test_short_datasets(rng, rows):
+    conform("fit", "full", problem(rng, (9,), 3, rows=rows, dtype=np.float32))
+
+
+SQUARING = ["properties", "marginal", "affine", "predict", "observed", "impute"]
+
+
+@pytest.mark.parametrize("name", SQUARING)
+def test_large_roots_by_squaring(rng, name):
+    conform(name, "full", problem(rng, (9,), 2 * routes.SQUARED_SIZE + 1, dtype=np.float32))
+
+
+@pytest.mark.parametrize("name", SQUARING[1:])
+def test_derivatives_of_large_roots(rng, x64, name):
+    arrays, step = problem(rng, (2,), 2 * routes.SQUARED_SIZE), 1e-6
+    direction = problem(rng, (2,), 2 * routes.SQUARED_SIZE)
+
+    def total(method, t):
+        moved = jax.tree.map(lambda a, b: a + t * b, arrays, direction)
+        return sum((a**2).sum() for a in jax.tree.leaves(method(name, "full", moved)))
+
+    slope = (total(expected, step) - total(expected, -step)) / (2 * step)
+    np.testing.assert_allclose(jax.jit(jax.grad(partial(total, ours)))(0.0), slope, rtol=1e-6)
+
+
+@pytest.mark.parametrize("pivot", [1e-4, 0])
+def test_large_roots_keep_a_small_pivot_beside_easy_neighbours(rng, pivot):
+    size = routes.SQUARED_SIZE + 2
+    lower = np.tile(np.eye(size, dtype=np.float32), (9, 1, 1))
+    lower[4, -1, -2:] = 1, pivot
+    g, wanted = jg.Gaussian.from_cholesky(0, lower), np.where(np.arange(9) == 4, pivot, 1)
+    x = np.where(np.arange(size) < size - 2, 0, np.nan).astype(np.float32)
+    for root in [g.marginal(range(1, size)), g.affine(np.eye(size)), g.impute(x)]:
+        np.testing.assert_allclose(root.cholesky[:, -1, -1], wanted, rtol=1e-3)
+    np.testing.assert_allclose(g.principal_axes().variances[4, -1], pivot**2 / 2, 1e-2, 1e-14)

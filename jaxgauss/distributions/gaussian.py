@@ -21,7 +21,9 @@ class PrincipalAxes(NamedTuple):
     """Σ = axes · diag(variances) · axesᵀ."""
 
     variances: Array
+    """(..., p), largest first."""
     axes: Array
+    """(..., p, p), one unit vector in each column."""
 
 
 @jax.tree_util.register_dataclass
@@ -34,7 +36,9 @@ class Gaussian:
     """
 
     mean: Array
+    """Of shape (*batch_shape, p)."""
     structure: Covariance
+    """The square roots, in a form that may change. `parameters` has the stable one."""
 
     @classmethod
     def from_cov(cls, mean: Any, cov: Any) -> "Gaussian":
@@ -89,14 +93,17 @@ class Gaussian:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
+        """The shape of the batch. Indexing works on these axes."""
         return self.mean.shape[:-1]
 
     @property
     def dim(self) -> int:
+        """The number of coordinates, p."""
         return self.mean.shape[-1]
 
     @property
     def dtype(self) -> np.dtype:
+        """Float32 or float64."""
         return self.mean.dtype
 
     @property

@@ -21,7 +21,9 @@ class Posterior(NamedTuple):
     """The state given the observation, and ln p(z), the log-density of that observation."""
 
     gaussian: Gaussian
+    """With a full covariance."""
     log_evidence: Array
+    """One for each z."""
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +35,9 @@ class LinearGaussian:
     """
 
     matrix: Any
+    """(..., q, p)."""
     noise: Gaussian
+    """In q dimensions."""
 
     def predict(self, prior: Gaussian) -> Gaussian:
         """The Gaussian of z when y follows `prior` (1-42). O(q p (q + p))."""

@@ -26,7 +26,9 @@ class Mixture:
     """
 
     weights: Array
+    """(*batch_shape, k), adding up to 1."""
     components: Gaussian
+    """With the batch shape (*batch_shape, k)."""
 
     @classmethod
     def from_weights(cls, weights: Any, components: Gaussian) -> "Mixture":
@@ -45,18 +47,22 @@ class Mixture:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
+        """The shape of the batch. Indexing works on these axes."""
         return self.weights.shape[:-1]
 
     @property
     def dim(self) -> int:
+        """The number of coordinates, p."""
         return self.components.dim
 
     @property
     def dtype(self) -> np.dtype:
+        """Float32 or float64."""
         return self.components.dtype
 
     @property
     def mean(self) -> Array:
+        """The weighted mean of the components' means."""
         return _moments(self, second=False)
 
     @property
@@ -65,10 +71,12 @@ class Mixture:
         return _moments(self, second=True)
 
     def log_prob(self, x: Any, *, observed: Any = None) -> Array:
+        """ln f(x). With `observed`, that of the observed entries alone."""
         x = checks.as_points(x, self)
         return _log_prob(self, x, checks.as_mask(observed, x, self))
 
     def score_samples(self, x: Any) -> Array:
+        """ln f of each row of `x` (..., n, p): each mixture scores its own dataset."""
         return _score_samples(self, checks.as_datasets(x, self))
 
     def responsibilities(self, x: Any, *, observed: Any = None) -> Array:
@@ -77,6 +85,7 @@ class Mixture:
         return _responsibilities(self, x, checks.as_mask(observed, x, self))
 
     def cdf(self, x: Any, *, lower: Any = None, **accuracy: Any) -> Array:
+        """P(lower < y ≤ x), the weighted sum of the components' probabilities."""
         low, high = (limit[..., None, :] for limit in limits.box(x, lower, self))
         return _average(self.weights, self.components.cdf(high, lower=low, **accuracy))
 
@@ -85,12 +94,14 @@ class Mixture:
         return _sample(self, key, checks.sample_shape(shape))
 
     def affine(self, A: Any, b: Any = 0) -> "Mixture":
+        """The mixture of A y + b."""
         matrix, offset = checks.as_floats(self.dtype, A=A, b=b)
         checks.map_rows("A", matrix, self.dim)
         offset = offset[..., None, :] if offset.ndim else offset
         return _normalised(self.weights, self.components.affine(matrix[..., None, :, :], offset))[0]
 
     def marginal(self, indices: Any) -> "Mixture":
+        """The mixture of the coordinates in `indices`, in that order."""
         return Mixture(self.weights, self.components.marginal(indices))
 
     def condition(self, indices: Any, values: Any) -> "Mixture":
@@ -103,11 +114,13 @@ class Mixture:
         return _normalised(weights, components)[0]
 
     def impute(self, x: Any) -> "Mixture":
+        """The mixture of all coordinates, given the entries of `x` that are not NaN."""
         x = checks.as_points(x, self)
         weights = self.responsibilities(x, observed=~jnp.isnan(x))
         return Mixture(weights, self.components.impute(x[..., None, :]))
 
     def broadcast(self) -> "Mixture":
+        """The same batch with each shared covariance repeated, for `vmap`."""
         return Mixture(self.weights, self.components.broadcast())
 
     def __getitem__(self, index: Any) -> "Mixture":

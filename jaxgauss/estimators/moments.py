@@ -23,6 +23,7 @@ class Moments:
     """The count, mean and scatter of each dataset in a batch, in O(p²) numbers."""
 
     summary: Summary
+    """The sums themselves, in a form that may change."""
 
     @classmethod
     def from_data(
@@ -48,10 +49,12 @@ class Moments:
 
     @property
     def count(self) -> Array:
+        """The number of rows, or their total weight."""
         return self.summary.count
 
     @property
     def mean(self) -> Array:
+        """Of shape (..., p)."""
         return self.summary.mean
 
     def merge(self, other: "Moments") -> "Moments":

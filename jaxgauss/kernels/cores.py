@@ -50,10 +50,14 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 def _starts(length: int, size_bytes: int, stride: int) -> tuple[list[int], int]:
     """Where the pieces start, and their one length. They overlap a little so as to be aligned."""
-    count = routes.CORES * -(-size_bytes // (routes.CORES * routes.PIECE_BYTES))
-    step = _ALIGNMENT // math.gcd(_ALIGNMENT, stride)
+    least, most = routes.PIECE_BYTES
+    cores = min(routes.CORES, max(size_bytes // least, 1))
+    count, step = (
+        cores * -(-size_bytes // (cores * most)),
+        _ALIGNMENT // math.gcd(_ALIGNMENT, stride),
+    )
     step = step if length >= 8 * step * count else 1
-    gap = max(-(-length // (count * step)) * step, 2)
+    gap = max(-(-(length // step) // count) * step, 2)
     span = gap + length % step
     return [*range(0, length - span, gap), length - span], span
 

@@ -1,5 +1,9 @@
 """Coordinates that are missing in a pattern known only at run time. `seen` is 1 or 0 for each."""
 
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
@@ -9,6 +13,7 @@ from jaxgauss.kernels.layout import from_lanes, points_from_lanes, points_to_lan
 from jaxgauss.kernels.library import lanes_last
 from jaxgauss.kernels.observe import Joint, rotate
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Route
 
 
@@ -42,13 +47,45 @@ def log_prob(lower: Array, seen: Array, x: Array, mean: Array) -> Array:
     return run(_log_prob_kernel, matrices, [x, mean], [(1,)], size=lower.shape[-1])[0][..., 0]
 
 
-def _impute_kernel(route: Route, lower: Array, seen: Array, residual: Array) -> list[Array]:
+def _rotated(route: Route, lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
     # Exact observations of what is seen, and in place of the rest, noise that says nothing.
-    lower, seen = to_lanes(route, lower), blocks.transpose(to_lanes(route, seen))
     joint = Joint(blocks.identity(lower) * (1 - seen), lower * seen, None, lower)
     floor = blocks.dependence_floor(lower) * seen[:, 0]
-    found = rotate(route, joint, Partial(lambda a: a, floor), points_to_lanes(route, residual))
-    return [from_lanes(route, found.lower * (1 - seen)), points_from_lanes(route, found.shift)]
+    found = rotate(route, joint, Partial(lambda a: a, floor), residual)
+    return found.lower * (1 - seen), found.shift
+
+
+def _missing_precision(route: Route, whitener: Array, seen: Array) -> tuple[Array, Array]:
+    """The whitener's columns for what is missing, and their products, with 1 for the rest."""
+    free = whitener * (1 - seen)
+    return free, blocks.product(route, blocks.transpose(free), free) + blocks.identity(free) * seen
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _informed(route: Route, lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
+    """The same from the precision, which is cheaper. Lanes that lose digits are rotated."""
+    times, whitener = partial(blocks.product, route), blocks.inverse(route, lower)
+    # Reversing the coordinates makes the inverse of a Cholesky factor lower triangular.
+    free, precision = _missing_precision(route, whitener[:, ::-1], blocks.transpose(seen[::-1]))
+    root = blocks.cholesky(route, precision)
+    factor = blocks.transpose(blocks.inverse(route, root))
+    pull = times(blocks.transpose(free), times(whitener, residual))
+    shift = -times(factor, times(blocks.transpose(factor), pull))[::-1]
+    sound = blocks.kept_digits(route, root, blocks.pivots(route, precision))
+    found = factor[::-1, ::-1] * (1 - seen), shift
+    return repaired(found, ~sound, partial(_rotated, route), (lower, seen, residual), axis=-1)
+
+
+@_informed.defjvp
+def _informed_jvp(route: Route, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(partial(_rotated, route), primals, tangents)
+
+
+def _impute_kernel(route: Route, lower: Array, seen: Array, residual: Array) -> list[Array]:
+    method = _informed if lower.shape[1] >= routes.INFORMATION_COUNT else _rotated
+    seen, residual = blocks.transpose(to_lanes(route, seen)), points_to_lanes(route, residual)
+    lower, shift = method(route, to_lanes(route, lower), seen, residual)
+    return [from_lanes(route, lower), points_from_lanes(route, shift)]
 
 
 def impute(lower: Array, seen: Array, residual: Array) -> list[Array]:
@@ -60,8 +97,7 @@ def impute(lower: Array, seen: Array, residual: Array) -> list[Array]:
 def _expect_kernel(route: Route, whitener: Array, residual: Array, seen: Array) -> list[Array]:
     whitener, residual, seen = (to_lanes(route, a) for a in (whitener, residual, seen))
     white = blocks.product(route, whitener, blocks.transpose(residual))
-    free = whitener * (1 - seen)
-    precision = blocks.product(route, blocks.transpose(free), free) + blocks.identity(free) * seen
+    free, precision = _missing_precision(route, whitener, seen)
     root = blocks.cholesky(route, precision)
     basis = blocks.solve(route, root, blocks.transpose(free))
     projector = blocks.product(route, blocks.transpose(basis), basis)

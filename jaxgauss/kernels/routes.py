@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-LEAST_SPLIT, PIECE_BYTES = 2**20, 2**24
-"""From this many numbers, a direct call on a CPU runs in pieces. None has more bytes than that."""
+LEAST_SPLIT, PIECE_BYTES = 2**20, (2**21, 2**24)
+"""From this many numbers, a direct call on a CPU runs in pieces, of a size in that range."""
 FRESH_BYTES = 2**25
 """From this size the C library maps fresh pages for every allocation."""
 FUSED_STEPS = 1000 if jax.__version_info__ >= (0, 12) else 125
