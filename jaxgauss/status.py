@@ -7,12 +7,19 @@ class Status(enum.IntEnum):
     """The outcome of a fit. `Fit.status` holds one for each dataset, as an integer."""
 
     OK = 0
+    """Fitted."""
     SINGULAR = 1
+    """The model is right, but has no density."""
     EMPTY = 2
+    """There is too little weight, or a column is never observed."""
     NON_FINITE = 3
+    """The data hold NaN or infinity."""
     LOW_PRECISION = 4
+    """The floating-point type cannot tell the spread from the rounding of the mean."""
     NOT_CONVERGED = 5
+    """An iteration stopped at `max_iter`."""
     COLLAPSED = 6
+    """A component of a mixture shrank onto its floor, or has no rows."""
 
 
 EXPLANATIONS = {

@@ -137,6 +137,8 @@ def test_direct_calls_on_datasets_and_rows_at_once(kind):
     assert_same(g.cov, [np.stack([np.cov(part.T, ddof=0) for part in x])])
     scores = g.score_samples(placed)
     assert scores.sharding.shard_shape(scores.shape) == (1, 20)
+    assert_same(g[1].mean, x[1].mean(0))
+    assert g[:, None].mean.sharding.shard_shape((2, 1, 2)) == (1, 1, 2)
 
 
 @sharded
@@ -190,11 +192,11 @@ def test_the_gradient_of_a_shared_covariance_is_added_up_in_place(kind):
 
 @sharded
 def test_tiles_run_on_shards_that_only_the_compiler_knows_of():
-    x, sharding = clusters((4000, 8, 8)), NamedSharding(mesh_of("auto"), P("d"))
-    job = jax.jit(lambda x: jg.logpdf(x[:, 0], x[:, 1], x @ x.mT), in_shardings=sharding)
+    x, sharding = clusters((4000, 12, 40)), NamedSharding(mesh_of("auto"), P("d"))
+    job = jax.jit(lambda x: jg.logpdf(x[..., 0], x[..., 1], x @ x.mT), in_shardings=sharding)
     compiled = job.lower(x).compile()
     assert exchanged(compiled) == 0
-    assert re.search(r"f32\[2000,8,8\].* while\(", compiled.as_text())
+    assert re.search(r"f32\[2000,12,12\].* while\(", compiled.as_text())
 
 
 def test_axis_name_also_joins_the_rows_of_a_vmap():

@@ -100,16 +100,25 @@ def select(tree: Tree, shape: tuple[int, ...], index: Any) -> Tree:
                 f"indexing works on the batch axes, of shape {shape}: {error}"
             ) from None
 
+    whole = all(p is None or p is ... or (isinstance(p, slice) and p == slice(None)) for p in parts)
+
+    def get(a: Array, index: Any) -> Array:
+        mesh = jax.typeof(a).sharding.mesh
+        if whole or not mesh.explicit_axes:
+            return a[index]
+        # Over explicit axes, JAX asks where a selection should lie.
+        return a.at[index].get(out_sharding=jax.NamedSharding(mesh, jax.P()))
+
     def pick(leaf: Array) -> Array:
         own, core = leaf.shape[: len(shape)], leaf.shape[len(shape) :]
         if own == shape:
-            return leaf[(*parts, *(slice(None),) * len(core))]
+            return get(leaf, (*parts, *(slice(None),) * len(core)))
         count = math.prod(own)
         rows = jnp.broadcast_to(jnp.arange(count).reshape(own), shape)[parts]
         return (
             leaf.reshape((1,) * rows.ndim + core)
             if count == 1
-            else leaf.reshape(count, *core)[rows]
+            else get(leaf.reshape(count, *core), rows)
         )
 
     return jax.tree.map(pick, tree)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
+from jaxgauss.distributions import batch
 from jaxgauss.distributions.gaussian import Gaussian
 
 
@@ -15,9 +16,11 @@ class GradientCheck(NamedTuple):
     """Each pair agrees to rounding error, and is zero at the maximum-likelihood estimate."""
 
     mean_autodiff: Array
+    """The next, by `jax.grad`."""
     mean_formula: Array
     """∂/∂μ Σ (x - μ)² = -2 Σ (x - μ) (1-7)."""
     std_autodiff: Array
+    """The next, by `jax.grad`."""
     std_formula: Array
     """∂ ln L / ∂σ = Σ [-1/σ + (x - μ)² / σ³] (1-11)."""
 
@@ -32,11 +35,11 @@ def gradient_check(x: Any, mean: Any, std: Any) -> GradientCheck:
         raise ValueError("x must have shape (..., n), but is a single number")
     checks.batch_shape(x=x.shape[:-1], mean=mean.shape, std=std.shape)
     if not checks.is_traced(x, mean, std):
-        checks.refuse("std", {"is not positive": ~(np.asarray(std) > 0)})
+        checks.refuse("std", {"is not positive": ~(checks.fetched(std) > 0)})
     return _gradient_check(x, mean, std)
 
 
-@jax.jit
+@batch.program(1, 0, 0)
 def _gradient_check(x: Array, mean: Array, std: Array) -> GradientCheck:
     shape = np.broadcast_shapes(x.shape[:-1], mean.shape, std.shape)
     x = jnp.broadcast_to(x, (*shape, x.shape[-1]))
