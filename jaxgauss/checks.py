@@ -11,6 +11,8 @@ from jax import Array
 from jax.core import Tracer
 from jax.experimental import multihost_utils
 
+from jaxgauss import host
+
 _SHOWN = 5
 _SINGLE = np.dtype(np.float32)
 _broadcast_shapes = lru_cache(1024)(np.broadcast_shapes)
@@ -40,7 +42,9 @@ def as_array(name: str, value: Any) -> Any:
         try:
             array = np.asanyarray(value)
             if array.dtype == object and value is not None:
-                array = np.asarray(value, dtype=float)
+                # pandas has its own marker for a missing entry.
+                missing = getattr(value, "isna", lambda: False)()
+                array = np.asarray(np.where(missing, np.nan, array), dtype=float)
         except jax.errors.TracerArrayConversionError:
             array = jnp.asarray(value)
         except (TypeError, ValueError) as error:
@@ -86,7 +90,7 @@ def as_floats(*others: Any, **named: Any) -> list[Array]:
 
 def cast(array: Any, dtype: np.dtype) -> Array:
     if isinstance(array, np.ndarray):
-        return np.asarray(array, dtype)  # pyright: ignore[reportReturnType]
+        return host.converted(array, dtype)  # pyright: ignore[reportReturnType]
     return array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
 
 

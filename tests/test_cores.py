@@ -7,6 +7,7 @@ import oracle
 import pytest
 
 import jaxgauss as jg
+from jaxgauss import host
 from jaxgauss.kernels import cores, routes
 
 
@@ -25,7 +26,7 @@ def small_pieces(monkeypatch):
 
 @pytest.mark.parametrize("count", [1, 2, 7, 64])
 def test_pieces_cover_the_batch(monkeypatch, rng, count):
-    monkeypatch.setattr(routes, "CORES", count)
+    monkeypatch.setattr(host, "CORES", count)
     for length, stride in np.exp(rng.uniform(np.log(4), np.log(10**5), (300, 2))).astype(int):
         starts, span = cores._starts(length, length * stride * 4, stride * 4)
         assert starts[0] == 0 and starts[-1] + span == length and span >= 2
@@ -66,3 +67,12 @@ def test_results_stay_where_the_input_was_committed_and_can_be_donated(small_pie
 def test_a_fused_loop_of_odd_length_scores_its_last_problems(rng):
     count = 8 * routes.UNSHARED_LOOP + 1
     operations.conform("logpdf", "full", operations.problem(rng, (count,), 2, dtype=np.float32))
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float32, np.int16])
+def test_one_long_strided_host_array(rng, kind):
+    x = (100 * rng.standard_normal((2, 2**19 + 3)) + 1000).astype(kind).T
+    g = jg.fit(x).model
+    mean, cov = oracle.moments(x.astype(float))
+    oracle.assert_close((g.mean, g.cov), (mean, cov), 20)
+    oracle.assert_close(g.score_samples(x)[-5:], oracle.logpdf(x[-5:], mean, cov), 200)

@@ -175,3 +175,9 @@ def test_a_negative_variance_is_nan_alone_under_jit():
 def test_with_jit_disabled():
     with jax.disable_jit():
         assert_allclose(jg.logpdf([0, 0], [0, 0], np.eye(2)), -np.log(2 * np.pi), rtol=1e-6)
+
+
+def test_a_data_frame_with_nullable_columns():
+    table = pd.DataFrame({"a": [1, None, 3, 5], "b": [0.5, 1, 2, 1.5]}).convert_dtypes()
+    fit = jg.fit(table, missing="drop", covariance="diagonal")
+    np.testing.assert_allclose(fit.model.mean, [3, 4 / 3], rtol=1e-6)

@@ -96,3 +96,17 @@ def test_errors():
         jg.Gaussian.from_parameters("full", mean=[0], cov=[[1]])
     with pytest.raises(ValueError, match="negative at batch position 1"):
         jg.Gaussian.from_parameters("isotropic", mean=[0], variance=[np.nan, -1])
+
+
+@pytest.mark.parametrize(
+    ("stored", "cov"),
+    [
+        ({"kind": "full", "lower": [[2, 0], [1, 1]]}, [[4, 2], [2, 2]]),
+        ({"kind": "diagonal", "variance": [4, 9]}, [[4, 0], [0, 9]]),
+        ({"kind": "isotropic", "variance": 4}, [[4, 0], [0, 4]]),
+        ({"kind": "low_rank", "variance": [1, 4], "loadings": [[1], [2]]}, [[2, 2], [2, 8]]),
+    ],
+)
+def test_what_version_0_2_stored_keeps_its_meaning(stored, cov):
+    g = jg.Gaussian.from_parameters(**{k: np.array(v) for k, v in stored.items()}, mean=[1, 2])
+    np.testing.assert_allclose(g.cov, cov, rtol=1e-6)

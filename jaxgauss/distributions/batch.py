@@ -52,6 +52,11 @@ def program(*cores: int | None) -> Callable[[Callable[..., Any]], Callable[..., 
     return decorate
 
 
+def over_datasets(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function of a distribution and its datasets, whose rows may then be sharded too."""
+    return shards.spread(jax.jit(function), lambda model, x: (len(model.batch_shape), x.ndim - 2))
+
+
 def with_row_axis(model: Any) -> Any:
     """A distribution with one more batch axis, of size 1, to meet the rows of datasets."""
     depth = len(model.batch_shape)

@@ -261,7 +261,7 @@ def _at_points(gaussian: Gaussian, x: Array, *, method: str) -> Array:
     return getattr(gaussian.structure, method)(x, gaussian.mean)
 
 
-@jax.jit
+@batch.over_datasets
 def _score_samples(gaussian: Gaussian, x: Array) -> Array:
     return _at_points(batch.with_row_axis(gaussian), x, method="log_prob")
 

@@ -166,7 +166,7 @@ def _average(weights: Array, values: Array) -> Array:
     return (weights * jnp.where((weights == 0) & jnp.isnan(values), 0, values)).sum(-1)
 
 
-@jax.jit
+@batch.over_datasets
 def _score_samples(mixture: Mixture, x: Array) -> Array:
     return _log_prob(batch.with_row_axis(mixture), x, None)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgauss import checks
+from jaxgauss import checks, host
 from jaxgauss.kernels import shards
 from jaxgauss.kernels.shards import Axes, WithRows
 
@@ -66,9 +66,12 @@ def is_wider(x: Any, dtype: np.dtype) -> bool:
 
 def less(x: np.ndarray, origin: np.ndarray, dtype: np.dtype) -> Any:
     """x - origin, rounded only afterwards."""
-    out = np.empty(np.broadcast_shapes(x.shape, origin.shape), dtype)
-    with np.errstate(over="ignore"):
-        return np.subtract(x, origin, out=out, dtype=np.float64, casting="unsafe")
+
+    def subtract(x: np.ndarray, origin: np.ndarray, out: np.ndarray) -> None:
+        with np.errstate(over="ignore"):
+            np.subtract(x, origin, out=out, dtype=np.float64, casting="unsafe")
+
+    return host.computed(subtract, dtype, x, origin.astype(np.float64))
 
 
 def rounded(x: Any, weights: Any, dtype: np.dtype) -> Data:

@@ -13,7 +13,7 @@ from jaxgauss.estimators import inputs
 from jaxgauss.estimators.moments import Moments, check_one_pass, fit_summary
 from jaxgauss.estimators.options import checked
 from jaxgauss.estimators.result import Fit, reported
-from jaxgauss.kernels.cores import aligned
+from jaxgauss.host import aligned
 
 _PIECE_NUMBERS = 2**21
 _PIECE_ROWS = 64

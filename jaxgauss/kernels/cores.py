@@ -5,10 +5,8 @@ their scratch memory. Programs started from different threads do run side by sid
 """
 
 import math
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -16,17 +14,9 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from jaxgauss import host
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.tiling import TILE_LOOP
-
-_ALIGNMENT = 64
-"""Bytes. XLA reads an array where it lies only if it starts at a multiple of this."""
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(routes.CORES, "jaxgauss")
 
 
 def _placement(leaves: Sequence[Any]) -> tuple[bool, Any]:
@@ -41,20 +31,13 @@ def _placement(leaves: Sequence[Any]) -> tuple[bool, Any]:
     return not shardings and platforms == ["cpu"] and not hasattr(sharding, "mesh"), sharding
 
 
-def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array that XLA can read without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    return block[-block.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
-
-
 def _starts(length: int, size_bytes: int, stride: int) -> tuple[list[int], int]:
     """Where the pieces start, and their one length. They overlap a little so as to be aligned."""
     least, most = routes.PIECE_BYTES
-    cores = min(routes.CORES, max(size_bytes // least, 1))
+    cores = min(host.CORES, max(size_bytes // least, 1))
     count, step = (
         cores * -(-size_bytes // (cores * most)),
-        _ALIGNMENT // math.gcd(_ALIGNMENT, stride),
+        host.ALIGNMENT // math.gcd(host.ALIGNMENT, stride),
     )
     step = step if length >= 8 * step * count else 1
     gap = max(-(-(length // step) // count) * step, 2)
@@ -104,9 +87,15 @@ def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **stati
         return program(*trees, **static)
     (plain, sharding), (axis, cut) = _placement(leaves), _cut(leaves, leading(*trees))
     sizes = [leaves[i].nbytes for i in cut]
-    # Every piece repeats the work on what is shared.
-    if not plain or 5 * sum(sizes) < 4 * sum(a.nbytes for a in leaves):
+    if not plain:
         return program(*trees, **static)
+
+    def whole() -> Any:
+        return program(*structure.unflatten(map(_in_reach, leaves)), **static)
+
+    # Every piece repeats the work on what is shared.
+    if 5 * sum(sizes) < 4 * sum(a.nbytes for a in leaves):
+        return whole()
 
     length, wide = next(leaves[i].shape[at] for i, at in cut.items()), jax.enable_x64.value
     starts, span = _starts(length, sum(sizes), max(sizes) // length)
@@ -118,10 +107,10 @@ def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **stati
     types = tuple((a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in piece(0))
     settings = tuple(static.items()), sharding, len(starts), wide, routes.forced.value
     if not (found := _compiled(program, structure, types, *settings)):
-        return program(*trees, **static)
+        return whole()
     compiled, outputs, returned = found
-    wholes = {
-        i: aligned((*t.shape[:axis], length, *t.shape[axis + 1 :]), t.dtype)
+    arrays = {
+        i: host.aligned((*t.shape[:axis], length, *t.shape[axis + 1 :]), t.dtype)
         for i, t in enumerate(outputs)
         if t.shape[axis : axis + 1] == (span,)
     }
@@ -129,14 +118,23 @@ def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **stati
     def compute(start: int, end: int) -> list[Any]:
         with jax.enable_x64(wide):
             values = jax.tree.leaves(compiled(*structure.unflatten(piece(start))))
-        for i, whole in wholes.items():
+        for i, array in arrays.items():
             own = _part(np.asarray(values[i]), axis, 0, end - start)
-            np.copyto(_part(whole, axis, start, end - start), own)
-        return [wholes[i] if i in wholes else np.asarray(a) for i, a in enumerate(values)]
+            np.copyto(_part(array, axis, start, end - start), own)
+        return [arrays[i] if i in arrays else np.asarray(a) for i, a in enumerate(values)]
 
-    parts = zip(*_pool(os.getpid()).map(compute, starts, [*starts[1:], length]), strict=True)
+    parts = zip(*host.pool().map(compute, starts, [*starts[1:], length]), strict=True)
     joined = [values[0] if values[0].ndim else np.any(values) for values in parts]
     return returned.unflatten(jax.device_put(joined, sharding, may_alias=True))
+
+
+def _in_reach(a: Any) -> Any:
+    """XLA's own copy of a NumPy array runs on one core, and in small pages."""
+    if not isinstance(a, np.ndarray) or (
+        a.flags.c_contiguous and a.ctypes.data % host.ALIGNMENT == 0
+    ):
+        return a
+    return host.copied(a, a.dtype)
 
 
 def _part(a: np.ndarray, axis: int, start: int, length: int) -> np.ndarray:

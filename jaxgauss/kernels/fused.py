@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgauss import host
 from jaxgauss.kernels import routes
 
 
@@ -37,7 +38,7 @@ class Fused:
 
             return pallas.per_problem(nested, *operands)
         # A loop whose length the threads do not divide gets a bounds check, and is not vectorised.
-        cores, count = routes.CORES, len(operands[0])
+        cores, count = host.CORES, len(operands[0])
         even = count - count % math.lcm(
             *range(1, min(cores, 8) + 1), cores, math.isqrt(cores - 1) + 1
         )

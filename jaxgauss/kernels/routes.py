@@ -1,13 +1,11 @@
 """The one table of size thresholds, and the choice of route that follows from it."""
 
 import enum
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 LEAST_SPLIT, PIECE_BYTES = 2**20, (2**21, 2**24)
 """From this many numbers, a direct call on a CPU runs in pieces, of a size in that range."""
 FRESH_BYTES = 2**25
