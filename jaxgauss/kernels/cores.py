@@ -130,9 +130,9 @@ def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **stati
 
 def _in_reach(a: Any) -> Any:
     """XLA's own copy of a NumPy array runs on one core, and in small pages."""
-    if not isinstance(a, np.ndarray) or (
-        a.flags.c_contiguous and a.ctypes.data % host.ALIGNMENT == 0
-    ):
+    if not isinstance(a, np.ndarray) or a.size < routes.LEAST_SPLIT:
+        return a
+    if a.flags.c_contiguous and a.ctypes.data % host.ALIGNMENT == 0:
         return a
     return host.copied(a, a.dtype)
 
