@@ -1,4 +1,5 @@
 import contextlib
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,6 +17,14 @@ ROUTES = {
     "lanes": Route(Arithmetic.LANES, tiled=True),
     "library": Route(Arithmetic.LIBRARY, tiled=False),
 }
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_code():
+    """Each compiled kernel maps memory, and Linux ends a process that has 65,530 mappings."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
 
 
 @pytest.fixture
@@ -73,6 +82,7 @@ def pytest_collection_modifyitems(items):
             chosen.get("route") in ("scalar", "library"),
             "page" in chosen and chosen["page"].name != "README.md",
             item.path.stem in ("test_thresholds", "test_sharding"),
+            item.path.stem in ("test_interop", "test_plot", "test_cores") and bool(chosen),
             chosen.get("structure") in ("isotropic", "low_rank"),
             chosen.get("covariance") in ("isotropic", "tied"),
             item.path.stem == "test_derivatives" and chosen.get("name", "fit") not in MAIN_JOB,

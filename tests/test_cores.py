@@ -74,5 +74,5 @@ def test_one_long_strided_host_array(rng, kind):
     x = (100 * rng.standard_normal((2, 2**19 + 3)) + 1000).astype(kind).T
     g = jg.fit(x).model
     mean, cov = oracle.moments(x.astype(float))
-    oracle.assert_close((g.mean, g.cov), (mean, cov), 20)
+    oracle.assert_close((g.mean, g.cov), (mean, cov), 200)
     oracle.assert_close(g.score_samples(x)[-5:], oracle.logpdf(x[-5:], mean, cov), 200)

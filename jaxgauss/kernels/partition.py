@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
+from jax.extend.mlir.passmanager import PassManager
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -153,6 +154,20 @@ def _explicit(
     )(*jax.reshard(operands, before))
 
 
+def _strip_locations(ctx: Any, *results: Any) -> Any:
+    """XLA copies a shard's program without renumbering its stack frames, and can then hang."""
+    passes = PassManager.parse("builtin.module(strip-debuginfo)")
+    passes.enable_verifier(False)
+    passes.run(ctx.module_context.module.operation)
+    return results
+
+
+_last = Primitive("jaxgauss_end_of_shard")
+_last.multiple_results = True
+_last.def_abstract_eval(lambda *types: types)
+mlir.register_lowering(_last, _strip_locations)
+
+
 def _automatic(
     function: Callable[..., Any], labels: Any, results: Any, types: Any, *operands: Array
 ) -> Any:
@@ -162,7 +177,7 @@ def _automatic(
     def partition(mesh: Any, types: Any, _: Any) -> Any:
         def on_shards(*shards: Array) -> Any:
             with no_mesh(), jax.enable_x64(wide), routes.forced(route):
-                return tuple(function(split, *shards))
+                return tuple(_last.bind(*function(split, *shards)))
 
         split = _split(mesh, types, labels)
         return mesh, on_shards, _shardings(mesh, split, results), _shardings(mesh, split, labels)
