@@ -122,7 +122,8 @@ class NumPy(Session):
     def contenders(self, work: str) -> dict[str, Callable[..., Any]]:
         if work == "fit_stream":
             return {"NumPy": _fit_stream}
-        if self.platform != "cpu" or self.row.mode == "grad":
+        # NumPy's Cholesky raises for the whole batch if it fails on one hard dataset.
+        if self.platform != "cpu" or self.row.mode == "grad" or work == "fit_few_hard":
             return {}
         if work in ("mixture", "mixture_diagonal") and self.row.batch == 1 and find_spec("sklearn"):
             return {"scikit-learn": partial(_scikit_learn, "full" if work == "mixture" else "diag")}

@@ -28,7 +28,8 @@ def _row(work: str, mode: str, rng: np.random.Generator) -> Row:
     # Three rows in four are large, because that is what the library is for.
     numbers = between(_NUMBERS / 8, _NUMBERS) if rng.random() < 0.75 else between(1, _NUMBERS / 8)
     if work in _PER_PROBLEM:
-        count = between(1, size) if work in SENSING else 0
+        # A peer cannot factorise the image under a nearly square matrix.
+        count = between(1, size / 2 if work == "affine" else size) if work in SENSING else 0
         return Row(
             work, max(numbers // size ** (1 if work == "diagonal" else 2), 1), size, count, 0, mode
         )
