@@ -8,6 +8,7 @@ import pytest
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.routes import Arithmetic, Route
 
+pytest.register_assert_rewrite("lowering")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 

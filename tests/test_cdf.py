@@ -1,7 +1,5 @@
 """Probabilities of boxes, against closed forms, one-dimensional quadrature and SciPy."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -12,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.test_util import check_grads
+from lowering import exact_products, for_cuda
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
@@ -221,11 +220,7 @@ def test_memory_stays_near_that_of_the_points(size):
 @exhaustive
 def test_lowers_for_a_gpu_with_full_precision():
     g = jg.Gaussian.from_cov(np.zeros((2, 3)), np.eye(3) + 1)
-    traced = jax.jit(jax.grad(lambda g: g.cdf(np.ones(3)).sum())).trace(g)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert products
-    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert exact_products(for_cuda(jax.grad(lambda g: g.cdf(np.ones(3)).sum()), g))
 
 
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)

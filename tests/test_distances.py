@@ -1,7 +1,6 @@
 """Divergences and distances, against the textbook formulas in float64 and in 50 digits."""
 
 import itertools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.test_util import check_grads
+from lowering import exact_products, for_cuda
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgauss as jg
@@ -289,11 +289,7 @@ def test_a_bad_member_spoils_only_itself(rng, function, kind, size):
 @pytest.mark.parametrize(("kind", "size"), [("full", 70), ("low_rank", 9)])
 def test_every_product_has_full_precision_on_a_gpu(rng, function, kind, size):
     g = operations.build(kind, np.zeros(size, "f"), np.float32(oracle.covariances(rng, (), size)))
-    traced = jax.jit(jax.value_and_grad(function, (0, 1))).trace(g, g)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert products
-    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert exact_products(for_cuda(jax.value_and_grad(function, (0, 1)), g, g))
 
 
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import operations
 import pytest
+from lowering import exact_products, for_cuda
 
 import jaxgauss as jg
 from jaxgauss.covariances import Full
@@ -26,13 +27,8 @@ def test_every_product_has_full_precision_on_a_gpu(rng, name, size):
 
     arrays = operations.problem(rng, (2,), size, rows=80, dtype=np.float32)
     text = for_cuda(jax.value_and_grad(total), arrays)
-    products = re.findall(r"stablehlo\.dot_general.*", text)
+    products = exact_products(text)
     assert products or size == 3
-    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
-
-
-def for_cuda(function, *arguments):
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def many(arrays):
@@ -71,8 +67,7 @@ def test_mixtures_on_a_gpu_keep_full_precision(size):
         return jg.fit_mixture(jax.random.key(0), x, 3).model.components.mean.sum()
 
     text = for_cuda(jax.grad(likelihood), jax.ShapeDtypeStruct((10**5, size), np.float32))
-    products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    products = exact_products(text)
     assert products if size > 3 else not re.search(LIBRARY_CALL, text)
 
 

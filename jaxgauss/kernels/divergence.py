@@ -14,6 +14,7 @@ from jaxgauss.kernels import blocks, routes, rules
 from jaxgauss.kernels.layout import fenced, points_to_lanes, to_lanes
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.routes import Arithmetic, Route
+from jaxgauss.kernels.support import off_support
 
 
 def excess(a: Array, b: Array) -> Array:
@@ -30,12 +31,6 @@ def excess(a: Array, b: Array) -> Array:
         series = series * t**2 + 1 / power
     far = change - jnp.log(a / b)
     return change**2 + 2 * jnp.where(near, change * t - 2 * t**3 * series, far)
-
-
-def off_support(departure: Array, mean_a: Array, mean_b: Array, terms: Array | float) -> Array:
-    """Whether a coordinate that others fix departs by more than rounding, as in `support`."""
-    noise = rules.rounding(departure)
-    return abs(departure) > 4 * noise * (abs(mean_a) + abs(mean_b)) + noise**0.5 * terms
 
 
 def infinite(value: Array, apart: Array) -> Array:

@@ -15,6 +15,7 @@ from jaxgauss.kernels import blocks, library, routes, rules
 from jaxgauss.kernels.layout import fenced
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Arithmetic, Route
+from jaxgauss.kernels.spectrum import round_robin
 
 _STEPS, _SWEEPS = 16, 30
 
@@ -116,10 +117,7 @@ def _rotated(route: Route, base: Array, change: Array) -> tuple[Array, Array]:
         jnp.pad(blocks.transpose(jnp.concatenate(pair)), ((0, 2 * half - size), (0, 0), (0, 0)))
         for pair in ((base, eye), (change, 0 * eye))
     )
-    # Column i meets column half + i, and then all but the first move one seat around the table.
-    ring = [*range(1, half), *range(2 * half - 1, half - 1, -1)]
-    seats = np.arange(2 * half)
-    seats[ring] = np.roll(ring, 1)
+    seats = round_robin(half)
 
     def dot(a: Array, b: Array) -> Array:
         return (a[:, :size] * b[:, :size]).sum(1, keepdims=True)

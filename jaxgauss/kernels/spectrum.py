@@ -18,16 +18,21 @@ from jaxgauss.kernels.routes import Arithmetic, Route
 _SWEEPS = 30
 
 
+def round_robin(half: int) -> np.ndarray:
+    """The next seating. Seat i meets seat half + i, and then all but the first move one along."""
+    ring = [*range(1, half), *range(2 * half - 1, half - 1, -1)]
+    seats = np.arange(2 * half)
+    seats[ring] = np.roll(ring, 1)
+    return seats
+
+
 def _jacobi(lower: Array) -> tuple[Array, Array]:
     """Rotate pairs of rows of [L, I] until those of L are orthogonal. Nothing is squared."""
     size = len(lower)
     half = -(-size // 2)
     rows = jnp.concatenate([lower, blocks.identity(lower)], axis=1)
     rows = jnp.pad(rows, ((0, 2 * half - size), (0, 0), (0, 0)))
-    # Row i meets row half + i, and then all but the first move one seat around the table.
-    ring = [*range(1, half), *range(2 * half - 1, half - 1, -1)]
-    seats = np.arange(2 * half)
-    seats[ring] = np.roll(ring, 1)
+    seats = round_robin(half)
 
     def dot(a: Array, b: Array) -> Array:
         return rules.row_sum(blocks.transpose(a[:, :size] * b[:, :size]))[:, None]

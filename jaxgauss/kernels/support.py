@@ -7,16 +7,20 @@ from jaxgauss.kernels import density, rules
 from jaxgauss.kernels.scatter import row_factor
 
 
+def off_support(departure: Array, x: Array, mean: Array, terms: Array | float) -> Array:
+    """Whether a fixed coordinate's `departure` from what the others imply is more than rounding.
+
+    That is the rounding of x and the mean, or half the digits of the `terms` that imply it.
+    """
+    noise = rules.rounding(departure)
+    return abs(departure) > 4 * noise * (abs(x) + abs(mean)) + noise**0.5 * terms
+
+
 def restricted(
     value: Array, fixed: Array, x: Array, mean: Array, terms: Array, departure: Array
 ) -> Array:
-    """`value`, which scored each `fixed` coordinate as a standard normal at 0, on the support.
-
-    A point is off it if such a coordinate's `departure` from what the others imply is more than
-    rounding: that of x and the mean, or half the digits of the `terms` that imply it.
-    """
-    slack = 4 * rules.rounding(x) * (abs(x) + abs(mean)) + rules.rounding(x) ** 0.5 * terms
-    outside = ((fixed & (abs(departure) > slack)) | jnp.isinf(x)).any(-1)
+    """`value`, which scored each `fixed` coordinate as a standard normal at 0, on the support."""
+    outside = ((fixed & off_support(departure, x, mean, terms)) | jnp.isinf(x)).any(-1)
     value = value + density.HALF_LOG_TWO_PI * fixed.sum(-1).astype(x.dtype)
     return jnp.where(outside & ~jnp.isnan(x).any(-1), -jnp.inf, value)
 
