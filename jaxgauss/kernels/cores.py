@@ -18,6 +18,10 @@ from jaxgauss import host
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.tiling import TILE_LOOP
 
+# XLA stops at 256-bit vectors unless told. Each piece has one core, so it must not split its loops.
+_WIDE = {"xla_cpu_prefer_vector_width": 512}
+_ALONE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
 
 def _placement(leaves: Sequence[Any]) -> tuple[bool, Any]:
     """Whether the arrays are concrete and on one CPU, and where, if they are committed."""
@@ -69,7 +73,7 @@ def _compiled(
     # Before 0.11, a LAPACK call waits for the threads that a second one may be blocking.
     if jax.__version_info__ < (0, 11) and "@lapack" in text:
         return None
-    compiled = lowered.compile()
+    compiled = lowered.compile(_WIDE | _ALONE if count >= host.CORES else _WIDE)
     memory = compiled.memory_analysis()
     fresh = count * (memory.output_size_in_bytes + memory.temp_size_in_bytes)
     gains = TILE_LOOP in text or fresh >= routes.FRESH_BYTES
