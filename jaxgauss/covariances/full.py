@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance
-from jaxgauss.kernels import density, masked, rules, update
+from jaxgauss.kernels import density, masked, update
 
 
 @jax.tree_util.register_dataclass
@@ -28,7 +27,7 @@ class Full(Covariance):
         return density.affine(self.lower, white, mean)
 
     def log_determinant(self) -> Array:
-        return 2 * rules.logarithm(self.lower.diagonal(0, -2, -1)).sum(-1)
+        return density.volume(self.lower)
 
     def variance(self) -> Array:
         return (self.lower**2).sum(-1)
@@ -40,8 +39,7 @@ class Full(Covariance):
         return Full(update.marginal(self.lower, kept))
 
     def image(self, matrix: Array) -> Array:
-        no_noise = jnp.zeros((matrix.shape[-2],) * 2, matrix.dtype)
-        return update.predict(matrix, self.lower, no_noise)
+        return update.predict(matrix, self.lower)
 
     def condition(self, mean: Array, values: Array, given: tuple[int, ...]) -> tuple[Array, "Full"]:
         lower, mean = update.condition(self.lower, mean, values, given)

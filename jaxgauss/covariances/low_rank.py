@@ -12,7 +12,7 @@ from jaxgauss.covariances.base import Covariance, check_dense, embed_diagonal
 from jaxgauss.covariances.diagonal import Diagonal
 from jaxgauss.kernels import density, factor, regression, ridge, rules, update
 from jaxgauss.kernels.density import times
-from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.products import matmul
 from jaxgauss.kernels.scatter import row_factor
 
 

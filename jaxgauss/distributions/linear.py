@@ -14,7 +14,7 @@ from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import batch
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import density, regression, routes, update
-from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.products import matmul
 
 
 class Posterior(NamedTuple):

@@ -8,7 +8,7 @@ from jax import Array
 from jaxgauss.covariances import LowRank
 from jaxgauss.estimators.iteration import Outcome, fixed_point, largest
 from jaxgauss.kernels import rules, spectrum
-from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.products import matmul
 from jaxgauss.kernels.rules import safe_root
 from jaxgauss.kernels.scatter import row_factor
 

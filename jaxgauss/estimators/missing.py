@@ -16,7 +16,7 @@ from jaxgauss.estimators.options import Options
 from jaxgauss.estimators.result import Fit
 from jaxgauss.kernels import density, factor, masked, rules
 from jaxgauss.kernels.groups import Groups
-from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.products import matmul
 from jaxgauss.kernels.rules import safe_root
 from jaxgauss.status import Status
 

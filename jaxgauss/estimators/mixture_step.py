@@ -9,7 +9,7 @@ from jax import Array
 from jaxgauss.covariances.base import embed_diagonal
 from jaxgauss.kernels import density, factor, responsibility, rules, shards
 from jaxgauss.kernels.em_blocks import Model, Sums
-from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.products import matmul
 
 
 class Parameters(NamedTuple):

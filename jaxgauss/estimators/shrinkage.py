@@ -6,7 +6,7 @@ from jax import Array
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic
 from jaxgauss.covariances.base import embed_diagonal
 from jaxgauss.kernels import ridge, rules
-from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.products import matmul
 from jaxgauss.kernels.rules import safe_root
 
 

@@ -5,7 +5,7 @@ each zero pivot. That is the Cholesky factor of a definite matrix, and unique fo
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
 
 from jaxgauss.kernels import lanes, library, routes, rules, scalar
-from jaxgauss.kernels.layout import fenced
+from jaxgauss.kernels.layout import fenced, from_lanes
+from jaxgauss.kernels.products import Marked, flipped, product, triangle
 from jaxgauss.kernels.routes import Arithmetic, Route
 
 _PROBES = 8
@@ -28,46 +27,32 @@ def transpose(a: Array) -> Array:
     return a.swapaxes(0, 1)
 
 
+def mirrored(a: Array) -> Array:
+    """The transpose with its coordinates reversed, which keeps a triangle lower."""
+    return transpose(a)[::-1, ::-1]
+
+
 def identity(like: Array) -> Array:
     return jnp.broadcast_to(jnp.eye(len(like), dtype=like.dtype)[..., None], like.shape)
 
 
+def diagonal(entries: Array) -> Array:
+    """The matrix with `entries` (p, lanes) on its diagonal."""
+    return jnp.where(jnp.eye(len(entries), dtype=bool)[..., None], entries[None], 0)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def pivots(route: Route, lower: Array) -> Array:
     if route.arithmetic is Arithmetic.SCALAR:
         return lax.concatenate([lower[i : i + 1, i : i + 1] for i in range(len(lower))], 0)[:, 0]
     return lanes.diagonal(lower)
 
 
-def _multiply(a: Array, b: Array, *, route: Route) -> Array:
-    if route.arithmetic is Arithmetic.LIBRARY or not 0 < len(b) <= routes.UNROLLED_SUM:
-        return library.product(a, b)
-    if route.arithmetic is Arithmetic.SCALAR:
-        return lanes.product(a, b)
-    # Each operand is read many times, so XLA must not recompute it on the way in.
-    return fenced(lanes.product(fenced(a), fenced(b)))
-
-
-def _transpose_product(cotangent: Any, a: Any, b: Any, *, route: Route) -> list[Array | None]:
-    cotangent = ad.instantiate_zeros(cotangent)
-    if ad.is_undefined_primal(a):
-        return [product(route, cotangent, transpose(b)), None]
-    return [None, product(route, transpose(a), cotangent)]
-
-
-# A primitive, because the transpose of the written-out sum would be a pile of padded reductions.
-_product = Primitive("jaxgauss_product")
-_product.def_abstract_eval(lambda a, b, route: a.update(shape=(a.shape[0], *b.shape[1:])))
-mlir.register_lowering(_product, mlir.lower_fun(_multiply, multiple_results=False))
-ad.defjvp(
-    _product,
-    lambda tangent, a, b, route: product(route, tangent, b),
-    lambda tangent, a, b, route: product(route, a, tangent),
-)
-ad.primitive_transposes[_product] = _transpose_product
-
-
-def product(route: Route, a: Array, b: Array) -> Array:
-    return _product.bind(a, b, route=route)
+@pivots.defjvp
+def _pivots_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The transpose of a strided slice is a pad that XLA does not vectorise.
+    eye = jnp.eye(len(*tangents), dtype=bool)[..., None]
+    return pivots(route, *primals), jnp.where(eye, tangents[0], 0).sum(1)
 
 
 def solve(route: Route, lower: Array, right: Array) -> Array:
@@ -81,8 +66,31 @@ def solve(route: Route, lower: Array, right: Array) -> Array:
     )
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def divide(route: Route, lower: Array, right: Array) -> Array:
+    """The same if `right` is lower triangular too, at a third of the cost."""
+    return _METHODS[route.arithmetic].divide(lower, right)
+
+
+@divide.defjvp
+def _divide_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # From L X = B: dX = L⁻¹ (dB - dL X).
+    value, whitener = divide(route, *primals), triangle(inverse(route, primals[0]))
+    return value, product(
+        route, whitener, tangents[1] - product(route, tangents[0], triangle(value))
+    )
+
+
+def squares(route: Route, a: Array) -> Array:
+    """The sum of the squares in each lane."""
+    if route.arithmetic is Arithmetic.LIBRARY:
+        # XLA sums over one axis of a stored array several times faster.
+        return (fenced(from_lanes(route, a)).reshape(a.shape[2], -1) ** 2).sum(1)
+    return rules.row_sum(rules.row_sum(a * a))
+
+
 def _backward(forward: Callable[[Array, Array], Array], lower: Array, right: Array) -> Array:
-    return forward(transpose(lower)[::-1, ::-1], right[::-1])[::-1]
+    return forward(mirrored(lower), right[::-1])[::-1]
 
 
 def solve_transposed(route: Route, lower: Array, right: Array) -> Array:
@@ -92,14 +100,14 @@ def solve_transposed(route: Route, lower: Array, right: Array) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def inverse(route: Route, lower: Array) -> Array:
-    return _METHODS[route.arithmetic].solve(lower, identity(lower))
+    return _METHODS[route.arithmetic].divide(lower, identity(lower))
 
 
 @inverse.defjvp
 def _inverse_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # From W L = I: dW = -W dL W.
     value = inverse(route, *primals)
-    return value, -product(route, product(route, value, *tangents), value)
+    return value, -product(route, product(route, triangle(value), tangents[0]), triangle(value))
 
 
 def kept_digits(
@@ -125,7 +133,7 @@ def kept_digits(
         probes = np.random.default_rng(0).standard_normal((size, _PROBES)) / _PROBES**0.5
         probes = jnp.asarray(probes if size > _PROBES else np.eye(size), lower.dtype)[..., None]
         image = _METHODS[route.arithmetic].solve(lower, probes * lax.sqrt(variances)[:, None])
-        return sure | rules.every_row(rules.row_sum(transpose(image) ** 2) < limit)
+        return sure | rules.every_row(rules.row_sum(image**2, axis=1) < limit)
 
     if route.arithmetic is not Arithmetic.LANES:
         return sound & probed()
@@ -150,25 +158,37 @@ def factor_tangent(route: Route, lower: Array, whitened: Array) -> Array:
     size = len(lower)
     half = jnp.asarray(np.tri(size) - np.eye(size) / 2, lower.dtype)[..., None]
     weights = (half + (1 - half) * (1 - live[:, None])) * live[None]
-    return product(route, with_unit_pivots(lower), weights * whitened)
+    return product(route, triangle(with_unit_pivots(lower)), weights * whitened)
+
+
+def sandwich(route: Route, outer: Marked, inner: Array) -> Array:
+    """The symmetric part of `outer` `inner` `outer`ᵀ."""
+    whole = product(route, product(route, outer, inner), flipped(outer))
+    return 0.5 * (whole + transpose(whole))
 
 
 def covariance_tangent(route: Route, lower: Array, tangent: Array) -> Array:
     """dL, given the symmetric part of `tangent` as dΣ."""
     whitener = inverse(route, with_unit_pivots(lower))
-    whitened = product(route, product(route, whitener, tangent), transpose(whitener))
-    return factor_tangent(route, lower, 0.5 * (whitened + transpose(whitened)))
+    return factor_tangent(route, lower, sandwich(route, triangle(whitener), tangent))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def cholesky(route: Route, matrix: Array) -> Array:
-    """The factor of a symmetric, definite matrix. For any other, the last pivot is NaN."""
-    return _METHODS[route.arithmetic].cholesky(matrix)
+def cholesky(route: Route, matrix: Array, *, check: bool = False) -> Array:
+    """The factor of a symmetric, definite matrix.
+
+    The last pivot is NaN if it is not definite, or with `check`, if it is not symmetric.
+    """
+    return _cholesky(route, check, matrix)
 
 
-@cholesky.defjvp
-def _cholesky_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    lower = cholesky(route, *primals)
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _cholesky(route: Route, check: bool, matrix: Array) -> Array:
+    return _METHODS[route.arithmetic].cholesky(matrix, check)
+
+
+@_cholesky.defjvp
+def _cholesky_jvp(route: Route, check: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    lower = _cholesky(route, check, *primals)
     return lower, covariance_tangent(route, lower, *tangents)
 
 
@@ -180,28 +200,36 @@ def triangularise(route: Route, matrix: Array, floor: Array) -> Array:
     or has no rows. Column j of C is zero wherever that of N is, and below it the triangle of L
     allows. Row j counts as dependent on those above it if no more than `floor[j]` is left of it.
     """
+    if route.rare and route.arithmetic is Arithmetic.LANES:
+        return lanes.triangularise(matrix, floor, stages=1)
     return _METHODS[route.arithmetic].triangularise(matrix, floor)
 
 
 @triangularise.defjvp
 def _triangularise_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
     lower = triangularise(route, *primals)
-    return lower, root_tangent(route, lower, primals[0], tangents[0])
+    return lower, root_tangent(route, lower, primals[:1], tangents[:1])
 
 
-def root_tangent(route: Route, lower: Array, rows: Array, moved: Array) -> Array:
-    """dL for the factor of M Mᵀ, where M is `rows` and dM is `moved`."""
-    # dΣ = dM Mᵀ + M dMᵀ. Whitening each factor first keeps the digits that forming dΣ would lose.
+def root_tangent(
+    route: Route, lower: Array, parts: Sequence[Array], moved: Sequence[Array]
+) -> Array:
+    """dL for the factor of the sum of M Mᵀ over `parts`, of which a diagonal one is (p, lanes)."""
     whitener = inverse(route, with_unit_pivots(lower))
-    moved, rows = (product(route, whitener, a) for a in (moved, rows))
-    half = product(route, moved, transpose(rows))
+
+    def white(part: Array) -> Array:
+        return whitener * part[None] if part.ndim == 2 else product(route, triangle(whitener), part)
+
+    # dΣ = dM Mᵀ + M dMᵀ. Whitening each factor first keeps the digits that forming dΣ would lose.
+    pairs = zip(moved, parts, strict=True)
+    half = rules.total(product(route, white(a), flipped(white(b))) for a, b in pairs)
     return factor_tangent(route, lower, half + transpose(half))
 
 
 def dependence_floor(rows: Array) -> Array:
     """What rounding can leave of each row that depends on the others."""
     noise = rules.rounding(rows) * (1 + len(rows) ** 0.5)
-    return noise * rules.row_peak(transpose(lax.stop_gradient(rows)))
+    return noise * rules.row_peak(lax.stop_gradient(rows), axis=1)
 
 
 def square_root(route: Route, rows: Array, floor: Array) -> Array:

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxgauss.kernels import blocks, routes, rules, scalar
 from jaxgauss.kernels.fused import Fused
 from jaxgauss.kernels.layout import from_lanes, points_from_lanes, points_to_lanes, to_lanes
-from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.products import flipped, matmul, outer, product, triangle
 from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.scalar import Entries
 
@@ -38,6 +38,10 @@ def explained(distance: Array, x: Array, mean: Array) -> Array:
         return overflowed(distance, abs(x - mean).sum(-1))
 
     return lax.cond(jnp.isnan(distance.sum()), explain, lambda: distance)
+
+
+def _volume_entries(lower: Entries) -> Array:
+    return 2 * rules.total(jnp.log(row[i]) for i, row in enumerate(lower))
 
 
 def log_determinant(route: Route, lower: Array) -> Array:
@@ -90,12 +94,11 @@ def _distance_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array])
 
 
 def log_prob_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
-    volume = 2 * rules.total(jnp.log(row[i]) for i, row in enumerate(lower))
-    return normal_log_density(_distance_entries(lower, x, mean), volume, len(x))
+    return normal_log_density(_distance_entries(lower, x, mean), _volume_entries(lower), len(x))
 
 
 def _logpdf_entries(cov: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
-    return log_prob_entries(scalar.factorise(cov), x, mean)
+    return log_prob_entries(scalar.factorise(cov, check=True), x, mean)
 
 
 def _mahalanobis_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
@@ -104,7 +107,7 @@ def _mahalanobis_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Arra
 
 
 def _factor_and_score(route: Route, cov: Array, x: Array, mean: Array) -> Array:
-    return tile_log_prob(route, blocks.cholesky(route, cov), x, mean)
+    return tile_log_prob(route, blocks.cholesky(route, cov, check=True), x, mean)
 
 
 _score_few = jax.custom_jvp(_factor_and_score, nondiff_argnums=(0,))
@@ -114,10 +117,10 @@ _score_few = jax.custom_jvp(_factor_and_score, nondiff_argnums=(0,))
 def _score_few_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # With a = Σ⁻¹ r: d ln f = ½ aᵀ dΣ a - ½ tr(Σ⁻¹ dΣ) - aᵀ dr. The factor needs no tangent.
     (cov, x, mean), (d_cov, d_x, d_mean) = primals, tangents
-    whitener = blocks.inverse(route, blocks.cholesky(route, cov))
-    precision = blocks.product(route, blocks.transpose(whitener), whitener)
-    whitened = blocks.product(route, whitener, points_to_lanes(route, x - mean))
-    pull = blocks.product(route, blocks.transpose(whitener), whitened)
+    whitener = triangle(blocks.inverse(route, blocks.cholesky(route, cov, check=True)))
+    precision = outer(route, flipped(whitener))
+    whitened = product(route, whitener, points_to_lanes(route, x - mean))
+    pull = product(route, flipped(whitener), whitened)
     slope = 0.5 * (pull[:, None] * pull[None] - precision[:, :, None])
     by_point = (pull * points_to_lanes(route, d_x - d_mean)).sum(0)
     return _score_few(route, *primals), ((slope * d_cov[:, :, None]).sum((0, 1)) - by_point).T
@@ -157,10 +160,9 @@ def _whiten_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Ar
 def _affine_kernel(route: Route, matrix: Array, x: Array, offset: Array) -> list[Array]:
     if _many(x) or (x.shape[-1] > routes.SCALAR_POINT_SIZE and x.shape[1] > 1):
         return [matmul(x, matrix.mT) + offset]
-    if x.shape[-1] > routes.SCALAR_POINT_SIZE:
-        return [(matrix * x).sum(-1)[:, None] + offset]
-    terms = (matrix[:, None, :, j] * x[..., j, None] for j in range(x.shape[-1]))
-    return [rules.total(terms) + offset]
+    route = route.batch_first()
+    image = product(route, to_lanes(route, matrix), points_to_lanes(route, x))
+    return [points_from_lanes(route, image) + offset]
 
 
 def _per_point(kernel: Any, fused: Fused, matrix: Array, x: Array, mean: Array) -> Array:
@@ -189,6 +191,23 @@ def log_prob(lower: Array, x: Array, mean: Array) -> Array:
 def distance(lower: Array, x: Array, mean: Array) -> Array:
     fused = Fused(_mahalanobis_entries, 4 * lower.shape[-1] ** 2)
     return _per_point(_distance_kernel, fused, lower, x, mean)
+
+
+def _volume_kernel(route: Route, lower: Array) -> list[Array]:
+    return [2 * jnp.log(lower.diagonal(0, 1, 2)).sum(1)[:, None, None]]
+
+
+def _volume_rule(route: Route, _: Any, lower: Any, moved: Any) -> list[Array]:
+    pivots, eye = lower[0].diagonal(0, 1, 2), jnp.eye(lower[0].shape[1], dtype=bool)[None]
+    slope = jnp.where(pivots == 0, 0, 2 / rules.nonzero(pivots))[:, None]
+    return [jnp.where(eye, slope * moved[0], 0).sum((1, 2), keepdims=True)]
+
+
+def volume(lower: Array) -> Array:
+    """ln det Σ, from its factor. A pivot of zero has a slope of zero."""
+    fused = Fused(_volume_entries, 4 * lower.shape[-1] ** 2)
+    options = {"size": 1, "streams": 0, "fused": fused, "tangent": _volume_rule}
+    return run(_volume_kernel, [lower], [], [(1, 1)], **options)[0][..., 0, 0]
 
 
 def whiten(lower: Array, x: Array, mean: Array) -> Array:

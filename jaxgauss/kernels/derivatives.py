@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxgauss.kernels import rules
 from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.tiling import Result
 
@@ -29,6 +30,25 @@ class Pushforward:
         pairs = map(jnp.broadcast_arrays, (operands[i] for i in self.moving), tangents)
         values, directions = zip(*pairs, strict=True)
         return jax.jvp(evaluate, values, directions)[1]
+
+
+@dataclass(frozen=True)
+class FromResults:
+    """Like `Pushforward`, but takes the kernel's `count` results after the operands.
+
+    `rule(route, results, operands, tangents)` is spared computing them again.
+    """
+
+    rule: Callable[..., Sequence[Array]]
+    moving: tuple[int, ...]
+    count: int
+
+    def __call__(self, route: Route, *tiles: Array) -> Sequence[Array]:
+        known, tangents = tiles[: -len(self.moving)], tiles[-len(self.moving) :]
+        operands, moved = known[: -self.count], dict(zip(self.moving, tangents, strict=True))
+        tangents = tuple(moved.get(i, jnp.zeros_like(a)) for i, a in enumerate(operands))
+        pairs = map(jnp.broadcast_arrays, operands, tangents)
+        return self.rule(route, known[-self.count :], *zip(*pairs, strict=True))
 
 
 @dataclass(frozen=True)
@@ -69,5 +89,15 @@ class Pullback:
         zeros = [jnp.zeros(result.tile_shape(lanes, count), dtype) for result in self.inputs]
         pulled = jax.vjp(evaluate, *zeros)[1](list(cotangents))
         # A failed problem that the caller masked out must not put 0 * NaN into shared parameters.
-        masked = jnp.stack([(c == 0).all((1, 2)) for c in cotangents]).all(0)[:, None, None]
+        masked = _all_zero([c.reshape(lanes, -1) for c in cotangents])[:, None, None]
         return [jnp.where(masked & jnp.isnan(a), 0, a) for a in pulled]
+
+
+def _all_zero(arrays: Sequence[Array]) -> Array:
+    """For each lane. The first entries nearly always show that the rest need not be read."""
+
+    def within(part: slice) -> Array:
+        return rules.total(abs(a[:, part]).sum(1) for a in arrays) == 0
+
+    likely = within(slice(1))
+    return lax.cond(likely.any(), lambda: within(slice(None)), lambda: likely)

@@ -4,16 +4,14 @@ With M = Lb⁻¹ La, twice the divergence is the `excess` of each pivot of M, pl
 other entries, plus the squared Mahalanobis distance between the means.
 """
 
-from functools import partial
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, routes, rules
-from jaxgauss.kernels.layout import fenced, points_to_lanes, to_lanes
+from jaxgauss.kernels import blocks, rules
+from jaxgauss.kernels.layout import points_to_lanes, to_lanes
 from jaxgauss.kernels.primitive import run
-from jaxgauss.kernels.routes import Arithmetic, Route
+from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.support import off_support
 
 
@@ -56,48 +54,27 @@ def independent(a: Array, b: Array, mean_a: Array, mean_b: Array) -> Array:
     return run(_independent_kernel, spreads, [mean_a, mean_b], [(1,)], size=1)[0][..., 0]
 
 
-def _in_lanes(route: Route, a: Array, b: Array, gap: Array) -> tuple[Array, ...]:
-    """The pivots of both; Lb⁻¹ [La - Lb, gap]; and the squares of M below its diagonal. Lanes last.
-
-    Solving for M - I keeps the digits of a small difference. A zero pivot of b counts as 1, and its
-    row is left out of the squares.
-    """
-    a, b, gap = to_lanes(route, a), to_lanes(route, b), points_to_lanes(route, gap)
-    size, pivots = len(a), blocks.pivots(route, b)
-    unit = b + blocks.identity(b) * (pivots == 0).astype(b.dtype)[None]
-    solved = blocks.solve(route, unit, jnp.concatenate([a - b, gap], 1))
-    change = jnp.where(jnp.tri(size, k=-1, dtype=bool)[..., None], solved[:, :size], 0)
-    squares = rules.row_sum(jnp.where(pivots == 0, 0, rules.row_sum(blocks.transpose(change) ** 2)))
-    return blocks.pivots(route, a), pivots, solved, squares
-
-
-def _by_library(a: Array, b: Array, gap: Array) -> tuple[Array, ...]:
-    """The same, with the batch first. The library reads by columns, so transposes cost no copy."""
-    size, pivots = a.shape[-1], b.diagonal(0, 1, 2)
-    fixed = (pivots == 0)[..., None]
-    upper = (b + (fixed & np.eye(size, dtype=bool)[None]).astype(b.dtype)).mT
-    solved = lax.linalg.triangular_solve(upper, jnp.concatenate([a - b, gap.mT], 2).mT).mT
-    counted = np.tri(size, k=-1, dtype=bool)[None] & ~fixed
-    squares = (fenced(jnp.where(counted, solved[..., :size], 0)).reshape(len(a), -1) ** 2).sum(1)
-    return a.diagonal(0, 1, 2).T, pivots.T, jnp.moveaxis(solved, 0, -1), squares
-
-
 def _kernel(route: Route, a: Array, b: Array, mean_a: Array, mean_b: Array) -> list[Array]:
-    size = a.shape[-1]
-    library = route.arithmetic is Arithmetic.LIBRARY or size > routes.WIDE_SOLVE_SIZE
-    method = _by_library if library else partial(_in_lanes, route)
-    pivots_a, pivots_b, solved, squares = method(a, b, mean_a - mean_b)
+    size, a, b = a.shape[-1], to_lanes(route, a), to_lanes(route, b)
+    pivots_a, pivots_b = blocks.pivots(route, a), blocks.pivots(route, b)
+    # A zero pivot of b counts as 1, and its row is left out of the squares.
+    unit = blocks.with_unit_pivots(b)
+    # Solving for M - I keeps the digits of a small difference.
+    change = blocks.divide(route, unit, a - b)
+    gap = blocks.solve(route, unit, points_to_lanes(route, mean_a - mean_b))
     fixed = pivots_b == 0
-    free = jnp.where(fixed[:, None], 0, solved[:, size:])
+    free = jnp.where(fixed[:, None], 0, gap)
+    counted = np.tri(size, k=-1, dtype=bool)[..., None] & ~fixed[:, None]
+    squares = blocks.squares(route, jnp.where(counted, change, 0))
     own = rules.row_sum(excess(rules.nonzero(pivots_a), rules.nonzero(pivots_b)))
     value = (own + squares)[None] + rules.row_sum(free**2)
 
     def supports_differ() -> Array:
         # Equal supports have their zero pivots in the same rows, and nothing is left in those rows.
-        peak = abs(b).max(2).T
-        turned = abs(solved[:, :size]).max(1) > rules.rounding(b) ** 0.5 * peak
+        peak = abs(b).max(1)
+        turned = abs(change).max(1) > rules.rounding(b) ** 0.5 * peak
         terms = peak[:, None] * abs(free).max(0, keepdims=True)
-        moved = off_support(solved[:, size:], mean_a.T, mean_b.T, terms)
+        moved = off_support(gap, mean_a.T, mean_b.T, terms)
         unlike = ((pivots_a == 0) != fixed) | (fixed & turned)
         return (unlike[:, None] | (fixed[:, None] & moved)).any(0)
 

@@ -15,8 +15,8 @@ from jax import Array, lax
 
 from jaxgauss.kernels import rules
 from jaxgauss.kernels.divergence import excess, infinite, off_support
-from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.products import matmul
 from jaxgauss.kernels.routes import Route
 
 

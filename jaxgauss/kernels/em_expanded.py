@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxgauss.kernels import blocks, rules
 from jaxgauss.kernels.em_blocks import Model, Sums, add_up, share
 from jaxgauss.kernels.layout import from_lanes, to_lanes, transposed
-from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.products import matmul
 from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.rows import packed_index
 

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, lanes, routes, rules
+from jaxgauss.kernels import blocks, lanes, rules
 from jaxgauss.kernels.layout import from_lanes, to_lanes
-from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.products import flipped, outer, product, triangle
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Route
 
@@ -44,32 +44,25 @@ def pivoted_columns(matrix: Array) -> tuple[Array, Array]:
 
 def _pivoted(route: Route, matrix: Array) -> Array:
     rows, fits = pivoted_columns(matrix)
-    lower = blocks.square_root(route.compact(len(rows)), rows, 2 * blocks.dependence_floor(rows))
+    lower = blocks.square_root(route.for_repairs(), rows, 2 * blocks.dependence_floor(rows))
     return jnp.where(fits, lower, jnp.nan)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def semidefinite_factor(route: Route, matrix: Array) -> Array:
-    lower = blocks.cholesky(route, matrix)
+def _semidefinite(route: Route, matrix: Array) -> Array:
+    lower = blocks.cholesky(route, matrix, check=True)
     # Closer to singular than this, a pivot that should be zero can pass for a real one.
     clear = blocks.kept_digits(route, lower, lanes.diagonal(matrix), 0.01 / rules.rounding(lower))
     return repaired(lower, ~clear, partial(_pivoted, route), (matrix,), axis=-1)
 
 
-@semidefinite_factor.defjvp
-def _semidefinite_factor_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    lower = semidefinite_factor(route, *primals)
-    return lower, blocks.covariance_tangent(route, lower, *tangents)
-
-
 def _of_covariance(route: Route, cov: Array) -> Array:
-    return from_lanes(route, semidefinite_factor(route, to_lanes(route, cov)))
+    return from_lanes(route, _semidefinite(route, to_lanes(route, cov)))
 
 
 def _of_precision(route: Route, precision: Array) -> Array:
     # Factorising in reverse order gives Λ = U Uᵀ with U upper triangular, so U⁻ᵀ is the factor.
-    mirrored = blocks.cholesky(route, to_lanes(route, precision)[::-1, ::-1])
-    lower = blocks.transpose(blocks.inverse(route, mirrored))[::-1, ::-1]
+    mirrored = blocks.cholesky(route, to_lanes(route, precision)[::-1, ::-1], check=True)
+    lower = blocks.mirrored(blocks.inverse(route, mirrored))
     return from_lanes(route, lower + 0 * mirrored[-1:, -1:])
 
 
@@ -82,26 +75,28 @@ def _of_triangle(route: Route, triangle: Array) -> Array:
 
     def rotate(lower: Array) -> Array:
         rows = to_lanes(route, lower)
-        canonical = blocks.square_root(
-            route.compact(len(rows)), rows, blocks.dependence_floor(rows)
-        )
+        canonical = blocks.square_root(route.for_repairs(), rows, blocks.dependence_floor(rows))
         return jnp.where(stray, from_lanes(route, canonical), lower)
 
     return jnp.where(valid, lax.cond(stray.any(), rotate, lambda a: a, lower), jnp.nan)
 
 
 def _covariance(route: Route, lower: Array) -> Array:
-    lower = to_lanes(route, lower)
-    return from_lanes(route, blocks.product(route, lower, blocks.transpose(lower)))
+    route = route.batch_first()
+    return from_lanes(route, outer(route, to_lanes(route, lower)))
+
+
+def _covariance_rule(route: Route, _: Any, lower: Any, moved: Any, **__: Any) -> list[Array]:
+    route = route.batch_first()
+    half = product(route, to_lanes(route, *moved), flipped(to_lanes(route, *lower)))
+    half = from_lanes(route, half)
+    return [half + half.mT]
 
 
 def _precision(route: Route, lower: Array) -> Array:
     whitener = blocks.inverse(route, to_lanes(route, lower))
-    if len(whitener) > routes.LANES_PRODUCT_SIZE:
-        whitener = from_lanes(route, whitener)
-        return matmul(whitener.mT, whitener) + 0 * whitener[:, -1:, :1]
-    precision = blocks.product(route, blocks.transpose(whitener), whitener)
-    return from_lanes(route, precision + 0 * whitener[-1:, :1])
+    # A singular factor gives NaN throughout.
+    return from_lanes(route, outer(route, flipped(triangle(whitener))) + 0 * whitener[-1:, :1])
 
 
 def _inverse(route: Route, lower: Array) -> Array:
@@ -112,21 +107,30 @@ def _square_kernel(route: Route, matrix: Array, *, function: Any) -> list[Array]
     return [function(route, matrix)]
 
 
-def _square(function: Any, matrix: Array) -> Array:
+def _square(function: Any, matrix: Array, **options: Any) -> Array:
     shape = matrix.shape[-2:]
-    return run(_square_kernel, [matrix], [], [shape], size=shape[0], function=function)[0]
+    return run(_square_kernel, [matrix], [], [shape], size=shape[0], function=function, **options)[
+        0
+    ]
 
 
-of_covariance = partial(_square, _of_covariance)
-of_precision = partial(_square, _of_precision)
+def _of_covariance_rule(route: Route, results: Any, _: Any, moved: Any, **__: Any) -> list[Array]:
+    return _tangent_kernel(route, *results, *moved)
+
+
+def _of_precision_rule(route: Route, results: Any, _: Any, moved: Any, **__: Any) -> list[Array]:
+    # dΣ = -Σ dΛ Σ, so L⁻¹ dΣ L⁻ᵀ = -Lᵀ dΛ L.
+    lower, tangent = to_lanes(route, *results), to_lanes(route, *moved)
+    whitened = blocks.sandwich(route, flipped(triangle(lower)), -tangent)
+    return [from_lanes(route, blocks.factor_tangent(route, lower, whitened))]
+
+
+of_covariance = partial(_square, _of_covariance, tangent=_of_covariance_rule)
+of_precision = partial(_square, _of_precision, tangent=_of_precision_rule)
 of_triangle = partial(_square, _of_triangle)
+covariance = partial(_square, _covariance, tangent=_covariance_rule, streams=0)
 precision = partial(_square, _precision)
 inverse = partial(_square, _inverse)
-
-
-def covariance(lower: Array) -> Array:
-    large = lower.shape[-1] > routes.LANES_PRODUCT_SIZE
-    return matmul(lower, lower.mT) if large else _square(_covariance, lower)
 
 
 def _tangent_kernel(route: Route, lower: Array, tangent: Array) -> list[Array]:

@@ -4,7 +4,6 @@ XLA makes a single loop of such code, and shares it among all the cores of a CPU
 problem a thread of a GPU. With several results it would repeat the arithmetic for each.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss import host
 from jaxgauss.kernels import routes
 
 
@@ -37,11 +35,8 @@ class Fused:
             from jaxgauss.kernels import pallas
 
             return pallas.per_problem(nested, *operands)
-        # A loop whose length the threads do not divide gets a bounds check, and is not vectorised.
-        cores, count = host.CORES, len(operands[0])
-        even = count - count % math.lcm(
-            *range(1, min(cores, 8) + 1), cores, math.isqrt(cores - 1) + 1
-        )
+        count = len(operands[0])
+        even = count - count % routes.SHARED_LOOP_STEP
         if platform != "cpu" or even == count or even < routes.UNSHARED_LOOP:
             # Or a reduction of the result would take in the whole kernel, and not vectorise it.
             return lax.optimization_barrier(compute(slice(None)))

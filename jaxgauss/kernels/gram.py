@@ -1,16 +1,10 @@
 """The steps from sums of products to a factor of the scatter, however the sums were gathered."""
 
-from functools import partial
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import blocks, lanes, rules
 from jaxgauss.kernels.layout import from_lanes, to_lanes
-from jaxgauss.kernels.library import matmul
-from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Arithmetic, Route
 
 
@@ -50,38 +44,6 @@ def triangle(route: Route, columns: Array) -> Array:
 
     rows = lax.scan(project, columns / rules.nonzero(peak), jnp.arange(size))[1]
     return jnp.triu(jnp.moveaxis(rows, 0, -2)) * peak.mT
-
-
-def _joined(triangle: Array | None, rows: Array) -> Array:
-    empty = jnp.zeros_like(rows, shape=(*rows.shape[:2], rows.shape[1]))
-    return jnp.concatenate([empty if triangle is None else triangle, rows], axis=2)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def root(route: Route, triangle: Array | None, rows: Array, floor: Array) -> Array:
-    """`blocks.triangularise` of [triangle, rows], lanes first, by squaring where that is sound."""
-    product = rules.total(matmul(a, a.mT) for a in (triangle, rows) if a is not None)
-    product = to_lanes(route, product)
-    lower = blocks.cholesky(route, product)
-    sound = blocks.kept_digits(route, lower, lanes.diagonal(product))
-    sound &= rules.every_row(blocks.pivots(route, lower) > 16 * floor.T)
-
-    def rotate(triangle: Array | None, rows: Array, floor: Array) -> Array:
-        joined = to_lanes(route, _joined(triangle, rows))
-        return from_lanes(route, blocks.triangularise(route, joined, floor.T))
-
-    return repaired(from_lanes(route, lower), ~sound, rotate, (triangle, rows, floor), axis=0)
-
-
-@root.defjvp
-def _root_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    lower, arrays = (
-        root(route, *primals),
-        (a[1] if a[0] is None else _joined(*a[:2]) for a in (primals, tangents)),
-    )
-    route = route.for_products(lower.shape[1])
-    moved = blocks.root_tangent(route, *(to_lanes(route, a) for a in (lower, *arrays)))
-    return lower, from_lanes(route, moved)
 
 
 def ranked(route: Route, rows: Array, rank: Array) -> Array:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxgauss.kernels import blocks, factor, gram, routes, rules, shards
 from jaxgauss.kernels.layout import from_lanes, to_lanes
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.products import product
 from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.rows import fold, packed_index
 from jaxgauss.kernels.scatter import Scatter
@@ -91,7 +92,7 @@ def _add_rows(
 
 def _products_kernel(route: Route, d: Array, whitener: Array | None = None) -> list[Array]:
     d = blocks.transpose(to_lanes(route, d))
-    d = d if whitener is None else blocks.product(route, to_lanes(route, whitener), d)
+    d = d if whitener is None else product(route, to_lanes(route, whitener), d)
     padded = lax.optimization_barrier(jnp.pad(d[:, 0], ((0, 1), (0, 0)), constant_values=1))
     left, right = np.tril_indices(len(padded))
     return [from_lanes(route, (padded[left] * padded[right])[None])]
@@ -129,7 +130,7 @@ def _precondition_kernel(route: Route, raw: Array) -> list[Array]:
 
 def _refine_kernel(route: Route, first: Array, white: Array, rank: Array) -> list[Array]:
     second, _ = factor.pivoted_columns(to_lanes(route, white))
-    rows = blocks.product(route, to_lanes(route, first), second)
+    rows = product(route, to_lanes(route, first), second)
     return [from_lanes(route, gram.ranked(route, rows, rank[:, 0, 0]))]
 
 

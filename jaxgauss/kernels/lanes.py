@@ -5,15 +5,13 @@ boundary stops XLA from recomputing a row inside its consumers. The contracts ar
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import routes, rules
-from jaxgauss.kernels.layout import fenced
-
-_STAGES = 4
+from jaxgauss.kernels import products, routes, rules
+from jaxgauss.kernels.layout import fenced, row_major
 
 take = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
@@ -23,23 +21,8 @@ def diagonal(a: Array) -> Array:
     return lax.slice_in_dim(a.reshape(-1, a.shape[-1]), 0, None, len(a) + 1)
 
 
-def _add_product(total: Array, a: Array, b: Array, add: Callable[..., Array] = jnp.add) -> Array:
-    for k in range(len(b)):
-        total = add(total, lax.slice_in_dim(a, k, k + 1, axis=1) * lax.slice_in_dim(b, k, k + 1))
-    return total
-
-
 def _less_product(total: Array, a: Array, b: Array) -> Array:
-    return _add_product(total, a, b, jnp.subtract)
-
-
-def product(a: Array, b: Array) -> Array:
-    """(r, k, lanes) times (k, c, lanes). A longer sum than a panel's would run out of registers."""
-    total = _add_product(a[:, :1] * b[:1], a[:, 1 : routes.PANEL], b[1 : routes.PANEL])
-    for start in range(routes.PANEL, len(b), routes.PANEL):
-        panel = slice(start, start + routes.PANEL)
-        total = _add_product(fenced(total), a[:, panel], b[panel])
-    return total
+    return reduce(jnp.subtract, products.terms(a, b), total)
 
 
 def _substitute(
@@ -59,16 +42,26 @@ def _panels(size: int) -> list[tuple[int, int]]:
     return [(start, min(start + width, size)) for start in range(0, size, width)]
 
 
-def _assemble(blocks: list[Array], shape: tuple[int, ...]) -> Array:
-    """Blocks of rows, one under the other and against the right edge. Faster than `concatenate`."""
+def _stacked(blocks: list[Array], shape: tuple[int, ...]) -> Array:
+    """Blocks of rows, one under the other and against the left edge. Faster than `concatenate`."""
     whole, row = jnp.zeros(shape, blocks[0].dtype), 0
     for block in blocks:
-        whole = lax.dynamic_update_slice(whole, block, (row, shape[1] - block.shape[1], 0))
-        row += len(block)
+        whole, row = lax.dynamic_update_slice(whole, block, (row, 0, 0)), row + len(block)
     return whole
 
 
-def cholesky(matrix: Array) -> Array:
+def _triangle(columns: list[Array]) -> Array:
+    """From blocks of columns (count, rows, lanes), each of which starts on the diagonal."""
+    size, lanes = columns[0].shape[1:]
+    whole = jnp.zeros((size, size, lanes), columns[0].dtype)
+    for block in columns:
+        start = size - block.shape[1]
+        whole = lax.dynamic_update_slice(whole, block.swapaxes(0, 1), (start, start, 0))
+    # Or XLA would build the transpose, and then copy it twice.
+    return row_major(whole)
+
+
+def cholesky(matrix: Array, check: bool) -> Array:
     variances = diagonal(matrix)
     spread = lax.sqrt(variances)
 
@@ -78,17 +71,16 @@ def cholesky(matrix: Array) -> Array:
 
     blocks: list[Array] = []
     for start, end in _panels(len(matrix)):
-        panel = rules.symmetrised(
-            matrix[start:end, start:],
-            matrix[start:, start:end].swapaxes(0, 1),
-            spread[start:end, None] * spread[None, start:],
-        )
+        panel = matrix[start:end, start:]
+        if check:
+            scale = spread[start:end, None] * spread[None, start:]
+            panel = rules.symmetrised(panel, matrix[start:, start:end].swapaxes(0, 1), scale)
         for earlier in blocks:
             rows = earlier[:, -panel.shape[1] :]
             panel = _less_product(panel, rows[:, : len(panel)].swapaxes(0, 1), rows)
             panel = fenced(panel)
         blocks.append(_substitute(panel, lambda j, done: take(done, j, 1), partial(finish, start)))
-    return _assemble(blocks, matrix.shape).swapaxes(0, 1)
+    return _triangle(blocks)
 
 
 def _solve_narrow(lower: Array, right: Array) -> Array:
@@ -104,14 +96,15 @@ def _solve_narrow(lower: Array, right: Array) -> Array:
     return lax.fori_loop(0, len(right), step, right)
 
 
-def solve(lower: Array, right: Array) -> Array:
-    if right.shape[1] <= routes.NARROW_SOLVE and len(lower) > routes.PANEL:
-        return _solve_narrow(lower, right)
+def _solve_blocked(lower: Array, right: Array, triangular: bool) -> Array:
+    """If `right` is `triangular`, so is the result, and the zeros are not computed."""
     blocks: list[Array] = []
     for start, end in _panels(len(lower)):
-        panel, block = right[start:end], lower[start:end, start:end]
+        panel, block = right[start:end, : end if triangular else None], lower[start:end, start:end]
         for (first, last), solved in zip(_panels(len(lower)), blocks, strict=False):
-            panel = _less_product(panel, lower[start:end, first:last], solved)
+            width = solved.shape[1]
+            rest = _less_product(panel[:, :width], lower[start:end, first:last], solved)
+            panel = lax.dynamic_update_slice(panel, rest, (0, 0, 0))
             if right.shape[1] > 1:
                 panel = fenced(panel)
         inverse = 1 / diagonal(block)
@@ -121,10 +114,25 @@ def solve(lower: Array, right: Array) -> Array:
             lambda j, row, inverse=inverse: row * take(inverse, j)[None],
         )
         blocks.append(done)
-    return _assemble(blocks, right.shape)
+    return _stacked(blocks, right.shape)
 
 
-def triangularise(matrix: Array, floor: Array) -> Array:
+def solve(lower: Array, right: Array) -> Array:
+    if right.shape[1] <= routes.NARROW_SOLVE and len(lower) > routes.PANEL:
+        return _solve_narrow(lower, right)
+    return _solve_blocked(lower, right, triangular=False)
+
+
+def divide(lower: Array, triangle: Array) -> Array:
+    return _solve_blocked(lower, triangle, triangular=True)
+
+
+def _from_diagonal(columns: Array) -> Array:
+    """With exact zeros above the diagonal, where rotations leave rounding error."""
+    return jnp.where(jnp.tri(*columns.shape[:2], k=-1, dtype=bool)[..., None], 0, columns)
+
+
+def triangularise(matrix: Array, floor: Array, stages: int = 4) -> Array:
     size, lead = len(matrix), len(floor)
     columns = matrix.swapaxes(0, 1)
 
@@ -147,13 +155,12 @@ def triangularise(matrix: Array, floor: Array) -> Array:
         return put(left, kept, j), right
 
     blocks, right = [], columns[lead:]
-    width = max(-(-lead // _STAGES), routes.PANEL // 2)
+    width = max(-(-lead // stages), routes.PANEL // 2)
     for start in range(0, lead, width):
         # Each stage leaves behind the rows that it has finished.
         left = columns[start : min(start + width, lead), start:]
         step = partial(clear_row, floor[start:])
         left, right = lax.fori_loop(0, len(left), step, (left, right))
-        blocks.append(left)
+        blocks.append(_from_diagonal(left))
         right = right[:, len(left) :]
-    upper = _assemble([*blocks, right] if size > lead else blocks, (size, size, matrix.shape[2]))
-    return jnp.where(jnp.tri(size, dtype=bool)[..., None], upper.swapaxes(0, 1), 0)
+    return _triangle([*blocks, _from_diagonal(right)] if size > lead else blocks)

@@ -1,5 +1,7 @@
 """Factorisations by LAPACK or the GPU vendor's library. The contracts are those of `blocks`."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,20 +18,14 @@ def lanes_last(a: Array) -> Array:
     return jnp.moveaxis(a, 0, -1)
 
 
-def matmul(a: Array, b: Array) -> Array:
-    """a @ b in the operands' own precision. The default on recent GPUs keeps 10 bits."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
-def product(a: Array, b: Array) -> Array:
-    return lanes_last(matmul(_first(a), _first(b)))
-
-
-def cholesky(matrix: Array) -> Array:
+def cholesky(matrix: Array, check: bool) -> Array:
     a = _first(matrix)
     variances = a.diagonal(0, 1, 2)
-    spread = lax.sqrt(variances)
-    a = rules.symmetrised(a, fenced(row_major(fenced(a).mT)), spread[:, None] * spread[:, :, None])
+    if check:
+        spread = lax.sqrt(variances)
+        a = rules.symmetrised(
+            a, fenced(row_major(fenced(a).mT)), spread[:, None] * spread[:, :, None]
+        )
     # The library reads by columns, so the transpose costs no copy.
     lower = lax.linalg.cholesky(a.mT, symmetrize_input=False)
     sound = jnp.isfinite(rules.pivot_scale(lower.diagonal(0, 1, 2) ** 2, variances)).all(1)
@@ -41,8 +37,11 @@ def solve(lower: Array, right: Array) -> Array:
     return lanes_last(solved)
 
 
+divide = solve
+
+
 def triangularise(matrix: Array, floor: Array) -> Array:
-    tall, peaks = _first(matrix).mT, rules.row_peak(matrix.swapaxes(0, 1))
+    tall, peaks = _first(matrix).mT, rules.row_peak(matrix, axis=1)
     # Reflections keep a small row's digits only if the large rows come first.
     weight = abs(tall / rules.nonzero(peaks).T[:, None]).sum(2)
     order = jnp.argsort(weight, axis=1, descending=True)
@@ -51,4 +50,4 @@ def triangularise(matrix: Array, floor: Array) -> Array:
     lower = lanes_last(jnp.where(pivots[..., None] < 0, -upper, upper).mT)
     # Rotations do better where most of a row cancelled, and they alone leave exact zeros.
     failed = (rules.rounding(peaks) ** 0.5 * peaks >= abs(pivots).T).any(0)
-    return repaired(lower, failed, lanes.triangularise, (matrix, floor), axis=-1)
+    return repaired(lower, failed, partial(lanes.triangularise, stages=1), (matrix, floor), axis=-1)

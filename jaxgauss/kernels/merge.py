@@ -6,6 +6,7 @@ from jax import Array, lax
 from jaxgauss.kernels import blocks
 from jaxgauss.kernels.layout import from_lanes, to_lanes
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.products import flipped, product
 from jaxgauss.kernels.routes import Route
 
 
@@ -24,10 +25,10 @@ def _kernel(route: Route, *matrices: Array) -> list[Array]:
     new, old, error, columns = lax.stop_gradient((rotated, lower, error, columns))
     whitener = blocks.inverse(route, blocks.with_unit_pivots(new))
     left, right = (
-        blocks.product(route, whitener, jnp.concatenate([part, columns], axis=1))
+        product(route, whitener, jnp.concatenate([part, columns], axis=1))
         for part in ((old - new) + error, old + new)
     )
-    misfit = blocks.product(route, left, blocks.transpose(right))
+    misfit = product(route, left, flipped(right))
     step = blocks.factor_tangent(route, new, 0.5 * (misfit + blocks.transpose(misfit)))
     definite = (blocks.pivots(route, new) > 0).all(0)[None, None]
     return [from_lanes(route, a) for a in two_sum(rotated, jnp.where(definite, step, 0))]

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import normal, rules
-from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.products import matmul
 
 _SHARES = (0.3, 0.1, 0.6)
 """A row follows if what is left of it is at most such a share of its weight on the leader."""

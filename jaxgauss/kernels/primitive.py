@@ -20,7 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxgauss.kernels import partition, tiling
-from jaxgauss.kernels.derivatives import Pullback, Pushforward
+from jaxgauss.kernels.derivatives import FromResults, Pullback, Pushforward
 from jaxgauss.kernels.fused import Fused
 from jaxgauss.kernels.tiling import Call, Result
 
@@ -45,6 +45,7 @@ def run(
     size: int,
     streams: float = math.inf,
     fused: Fused | None = None,
+    tangent: Callable[..., Sequence[Array]] | None = None,
     **options: Any,
 ) -> Sequence[Array]:
     """Map `kernel` over the broadcast batch of `matrices` (..., r, c) and `points` (..., k).
@@ -54,7 +55,8 @@ def run(
     `results` holds each output's core shape: (r, c) for a matrix, which keeps size-1 axes where it
     is shared, and (k,) for a point. `size` is the order of the matrices, which picks the route.
     From `streams` points on, XLA fuses the kernel into one pass, so tiles would only copy.
-    `fused` is the same kernel entry by entry, if it has one number for a result.
+    `fused` is the same kernel entry by entry, if it has one number for a result. `tangent` is a
+    rule for `FromResults`, if the results make the derivative cheaper.
     """
     operands = [*matrices, *points]
     ranks = (2,) * len(matrices) + (1,) * len(points)
@@ -74,6 +76,7 @@ def run(
         size=size,
         streams=streams,
         fused=fused,
+        tangent=tangent and _Configured(tangent, tuple(options.items())),
     )
     return _bind(*partition.varying_alike(operands), call=call)
 
@@ -108,17 +111,21 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call,
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, needs: Any) -> Any:
     moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+    results = _bind(*primals, call=call)
+    if call.tangent:
+        kernel, reused = FromResults(call.tangent, moving, len(results)), call.results
+    else:
+        kernel, reused = Pushforward(call.kernel, moving), ()
     derived = replace(
         call,
-        kernel=Pushforward(call.kernel, moving),
-        ranks=call.ranks + tuple(call.ranks[i] for i in moving),
+        kernel=kernel,
+        ranks=(*call.ranks, *(len(r.shape) for r in reused), *(call.ranks[i] for i in moving)),
         streams=math.inf if call.streams else 0,
         fused=None,
+        tangent=None,
     )
-    return (
-        _bind(*primals, call=call),
-        _bind(*primals, *(tangents[i] for i in moving), call=derived),
-    )
+    known = (*primals, *results[: len(reused)])
+    return results, _bind(*known, *(tangents[i] for i in moving), call=derived)
 
 
 def _transpose(

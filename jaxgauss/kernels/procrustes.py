@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, library, routes, rules
+from jaxgauss.kernels import blocks, routes, rules
 from jaxgauss.kernels.layout import fenced
+from jaxgauss.kernels.products import flipped, matmul, product
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Arithmetic, Route
 from jaxgauss.kernels.spectrum import round_robin
@@ -42,7 +43,7 @@ class _Stack(NamedTuple):
         return a.mT if self.first else blocks.transpose(a)
 
     def times(self, a: Array, b: Array) -> Array:
-        return library.matmul(a, b) if self.first else blocks.product(self.route, a, b)
+        return matmul(a, b) if self.first else product(self.route, a, b)
 
     def gram(self, a: Array) -> Array:
         return self.times(a, self.flip(a))
@@ -159,8 +160,8 @@ def _rotated(route: Route, base: Array, change: Array) -> tuple[Array, Array]:
     y, d, *_ = lax.while_loop(lambda s: s[2].any() & (s[3] < _SWEEPS), sweep, start)
     right = (y + d)[:, size:]
     return (
-        blocks.product(route, blocks.transpose(y[:, size:]), right),
-        blocks.product(route, blocks.transpose(d[:, :size]), right),
+        product(route, flipped(y[:, size:]), right),
+        product(route, flipped(d[:, :size]), right),
     )
 
 
@@ -169,7 +170,7 @@ def _careful(stack: _Stack, base: Array, change: Array) -> tuple[Array, Array]:
     if size > routes.ROTATED_SIZE:
         left, _, right = jnp.linalg.svd(stack.times(stack.flip(base), base + change))
         return _polished(stack, base, change, stack.times(left, right))
-    turn, residual = _rotated(stack.route.compact(size), stack.leave(base), stack.leave(change))
+    turn, residual = _rotated(stack.route.for_repairs(size), stack.leave(base), stack.leave(change))
     return stack.enter(turn), stack.enter(residual)
 
 

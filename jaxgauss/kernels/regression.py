@@ -7,8 +7,8 @@ from jax import Array, lax
 
 from jaxgauss.kernels import factor, update
 from jaxgauss.kernels.density import affine, explained, times
-from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.products import matmul
 from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.scatter import row_factor
 

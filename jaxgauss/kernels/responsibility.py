@@ -15,8 +15,8 @@ from jaxgauss.kernels import blocks, masked, routes, rules
 from jaxgauss.kernels.em_blocks import Model, Sums, add_up, along, share
 from jaxgauss.kernels.em_expanded import expanded_sums, reach
 from jaxgauss.kernels.layout import from_lanes, to_lanes, transposed
-from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.products import flipped, matmul, product
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.rows import cross_products
@@ -116,9 +116,9 @@ def sums(
 
 def _update_kernel(route: Route, *tiles: Array) -> list[Array]:
     lower, whitener, spread, floor = (to_lanes(route, a) for a in tiles)
-    extra = blocks.product(route, whitener * floor, blocks.transpose(whitener * floor))
+    extra = product(route, whitener * floor, flipped(whitener * floor))
     change = blocks.cholesky(route, spread + extra)
-    return [from_lanes(route, a) for a in (blocks.product(route, lower, change), change)]
+    return [from_lanes(route, a) for a in (product(route, lower, change), change)]
 
 
 def updated_factor(lower: Array, whitener: Array, spread: Array, floor: Array) -> list[Array]:

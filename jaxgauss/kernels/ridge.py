@@ -1,55 +1,25 @@
 """Covariances that are a product of columns plus a diagonal."""
 
-from functools import partial
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, lanes
+from jaxgauss.kernels import blocks, roots
 from jaxgauss.kernels.density import explained
-from jaxgauss.kernels.layout import from_lanes, to_lanes
-from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.layout import to_lanes
 from jaxgauss.kernels.primitive import run
-from jaxgauss.kernels.repair import repaired
+from jaxgauss.kernels.products import matmul
+from jaxgauss.kernels.roots import Stack
 from jaxgauss.kernels.routes import Route
 
 
-def _dense(route: Route, columns: Array, spread: Array) -> Array:
-    product = blocks.product(route, columns, blocks.transpose(columns))
-    return product + blocks.identity(product) * spread**2
-
-
-def _rotated(route: Route, columns: Array, spread: Array) -> Array:
-    diagonal = jnp.eye(len(columns), dtype=spread.dtype)[..., None] * spread
-    floor = jnp.where(spread[0] == 0, blocks.dependence_floor(columns), 0)
-    return blocks.triangularise(route, jnp.concatenate([diagonal, columns], axis=1), floor)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _factor(route: Route, columns: Array, spread: Array) -> Array:
-    dense = _dense(route, columns, spread)
-    lower = blocks.cholesky(route, dense)
-    failed = ~blocks.kept_digits(route, lower, lanes.diagonal(dense))
-    again = partial(_rotated, route.compact(len(lower)))
-    return repaired(lower, failed, again, (columns, spread), axis=-1)
-
-
-@_factor.defjvp
-def _factor_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    lower, tangent = _factor(route, *primals), jax.jvp(partial(_dense, route), primals, tangents)[1]
-    return lower, blocks.covariance_tangent(route, lower, tangent)
-
-
-def _factor_kernel(route: Route, columns: Array, spread: Array) -> list[Array]:
-    return [from_lanes(route, _factor(route, to_lanes(route, columns), to_lanes(route, spread)))]
+def _stack(route: Route, columns: Array, spread: Array) -> Stack:
+    columns, spread = to_lanes(route, columns), to_lanes(route, spread)[0]
+    return Stack(spread, columns, jnp.where(spread == 0, blocks.dependence_floor(columns), 0))
 
 
 def factor(columns: Array, spread: Array) -> Array:
     """The canonical factor of columns columnsᵀ + diag(spread²), for (..., p, m) and (..., p)."""
-    size = columns.shape[-2]
-    return run(_factor_kernel, [columns, spread[..., None, :]], [], [(size, size)], size=size)[0]
+    return roots.of_batch(_stack, [columns, spread[..., None, :]], columns.shape[-2])
 
 
 def _distance_kernel(

@@ -1,10 +1,13 @@
 """The one table of size thresholds, and the choice of route that follows from it."""
 
 import enum
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+
+from jaxgauss.host import CORES
 
 LEAST_SPLIT, PIECE_BYTES = 2**20, (2**21, 2**24)
 """From this many numbers, a direct call on a CPU runs in pieces, of a size in that range."""
@@ -14,6 +17,8 @@ FUSED_STEPS = 1000 if jax.__version_info__ >= (0, 12) else 125
 """Up to this p³, or the like, XLA makes one loop over all cores of a kernel with one result."""
 UNSHARED_LOOP = 512
 """XLA keeps such a loop on one core if it has fewer problems than this."""
+SHARED_LOOP_STEP = math.lcm(*range(1, min(CORES, 8) + 1), CORES, math.isqrt(CORES - 1) + 1)
+"""A loop whose length its threads do not divide gets a bounds check, and is not vectorised."""
 SCALAR_SIZE = {"cpu": 0, "accelerator": 9}
 """The largest matrix order that is written out entry by entry."""
 LANES_SIZE = {"cpu": 64, "accelerator": 24}
@@ -40,6 +45,8 @@ NARROW_SOLVE = 8
 """Up to this many right-hand sides, a solve is not blocked."""
 UNROLLED_SUM = 64
 """The longest sum over lanes that is written out term by term."""
+UNROLLED_PRODUCT = {"matrix": 24, "flipped": 12, "vector": 32}
+"""The longest sum at which a CPU writes out a product with the batch first, by its right side."""
 MANY_POINTS = 32
 """From this many points per Gaussian, the factor is inverted once and multiplied."""
 SCALAR_POINT_SIZE = 8
@@ -66,10 +73,8 @@ INFORMATION_COUNT = 8
 """From this many observations, an update tries the information form before it rotates."""
 MANY_OBSERVATIONS = 16
 """Above this many observations, and twice the state's size, diagonal noise is not made dense."""
-JACOBI_SIZE = 6
+JACOBI_SIZE = 24
 """The largest order at which rotations in the lanes find principal axes faster than the library."""
-WIDE_SOLVE_SIZE = 16
-"""The largest order at which a matrix of right-hand sides is solved faster in the lanes."""
 LANES_PRODUCT_SIZE = 15
 """The largest order at which a kernel of little but matrix products gains from the lanes."""
 ROTATED_SIZE = 64
@@ -82,7 +87,7 @@ BOX_NUMBERS = 2**12
 """Above two dimensions, it plans as many boxes together as have this many numbers per factor."""
 ACCELERATOR_BOXES = 32
 """How many times more an untiled route takes of both."""
-SQUARED_SIZE = 16
+SQUARED_SIZE = 4
 """From this many rows, a square root is first sought by squaring and factorising."""
 LOST_UNITS = 256
 """The error, in units of rounding, from which a method that squares gives way to a slower one."""
@@ -103,15 +108,21 @@ class Route:
     """Whether the work is cut into pieces for a CPU's cache, or done whole."""
     pallas: bool = False
     """Whether Mosaic GPU feeds the log-density and the moments. It is never a default."""
+    rare: bool = False
+    """Whether compile time counts more than speed."""
+
+    def batch_first(self) -> "Route":
+        """The route on which arrays stay in memory as users have them."""
+        return Route(Arithmetic.LIBRARY, self.tiled)
 
     def for_products(self, size: int) -> "Route":
         """The route for work at order `size` that is little but matrix products."""
-        return Route(Arithmetic.LIBRARY, self.tiled) if size > LANES_PRODUCT_SIZE else self
+        return self.batch_first() if size > LANES_PRODUCT_SIZE else self
 
-    def compact(self, size: int) -> "Route":
-        """The route for repairs at order `size`, where compile time counts more than speed."""
+    def for_repairs(self, size: int = 0) -> "Route":
+        """The route that compiles fastest. Above some `size`, that is the library's."""
         lanes = self.arithmetic is not Arithmetic.LIBRARY and size <= REPAIR_LANES_SIZE
-        return Route(Arithmetic.LANES if lanes else Arithmetic.LIBRARY, self.tiled)
+        return Route(Arithmetic.LANES if lanes else Arithmetic.LIBRARY, self.tiled, rare=True)
 
 
 def named(name: str, platform: str) -> Route:

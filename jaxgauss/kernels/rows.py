@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.layout import transposed
-from jaxgauss.kernels.library import matmul
+from jaxgauss.kernels.products import matmul
 from jaxgauss.kernels.routes import Route
 
 Summary = TypeVar("Summary")

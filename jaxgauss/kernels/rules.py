@@ -4,7 +4,7 @@ Every tolerance is relative, so rescaling a coordinate rescales the result and n
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import reduce
 
 import jax.numpy as jnp
@@ -23,23 +23,19 @@ def total(terms: Iterable[Array]) -> Array:
     return reduce(operator.add, terms)
 
 
-def _over_rows(a: Array, pair: Callable[..., Array], whole: Callable[..., Array]) -> Array:
-    if not 0 < len(a) <= routes.UNROLLED_SUM:
-        return whole(a, axis=0, initial=0)
-    return reduce(pair, rows(a))
+def rows(a: Array, axis: int = 0) -> list[Array]:
+    return [lax.index_in_dim(a, i, axis, keepdims=False) for i in range(a.shape[axis])]
 
 
-def rows(a: Array) -> list[Array]:
-    return [lax.index_in_dim(a, i, keepdims=False) for i in range(len(a))]
+def row_sum(a: Array, axis: int = 0) -> Array:
+    return total(rows(a, axis)) if 0 < a.shape[axis] <= routes.UNROLLED_SUM else a.sum(axis)
 
 
-def row_sum(a: Array) -> Array:
-    return _over_rows(a, lax.add, jnp.sum)
-
-
-def row_peak(a: Array) -> Array:
-    """The largest magnitude along the first axis."""
-    return _over_rows(abs(a), lax.max, jnp.max)
+def row_peak(a: Array, axis: int = 0) -> Array:
+    """The largest magnitude along an axis."""
+    if not 0 < a.shape[axis] <= routes.UNROLLED_SUM:
+        return abs(a).max(axis, initial=0)
+    return reduce(lax.max, map(abs, rows(a, axis)))
 
 
 def every_row(a: Array) -> Array:

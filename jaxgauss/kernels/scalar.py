@@ -24,14 +24,16 @@ def _matrix(entries: Entries) -> Array:
     return lax.concatenate([lax.concatenate(row, 1) for row in entries], 0)
 
 
-def factorise(a: Entries) -> list[list[Array]]:
+def factorise(a: Entries, check: bool) -> list[list[Array]]:
     size = len(a)
     spread = [a[i][i] * lax.rsqrt(a[i][i]) for i in range(size)]
     lower = [[jnp.zeros_like(a[0][0])] * size for _ in range(size)]
     for j in range(size):
         column = []
         for i in range(j, size):
-            entry = rules.symmetrised(a[i][j], a[j][i], spread[i] * spread[j]) if i > j else a[j][j]
+            entry = a[j][i]
+            if check and i > j:
+                entry = rules.symmetrised(a[i][j], entry, spread[i] * spread[j])
             for k in range(j):
                 entry = entry - lower[i][k] * lower[j][k]
             column.append(entry)
@@ -50,13 +52,16 @@ def substitute(lower: Entries, right: Sequence[Array]) -> list[Array]:
     return solved
 
 
-def cholesky(matrix: Array) -> Array:
-    return _matrix(factorise(_entries(matrix)))
+def cholesky(matrix: Array, check: bool) -> Array:
+    return _matrix(factorise(_entries(matrix), check))
 
 
 def solve(lower: Array, right: Array) -> Array:
     rows = [right[i : i + 1] for i in range(len(right))]
     return lax.concatenate(substitute(_entries(lower), rows), 0)
+
+
+divide = solve
 
 
 def triangularise(matrix: Array, floor: Array) -> Array:

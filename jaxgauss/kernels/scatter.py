@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from jaxgauss.kernels import blocks, gram, lanes, one_pass, routes, rules
 from jaxgauss.kernels.layout import fenced, from_lanes, to_lanes, transposed
-from jaxgauss.kernels.library import matmul
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.products import matmul, product
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Arithmetic, Route
 from jaxgauss.kernels.rows import Block, Rows, block_sum, by_blocks, rough_mean, rows_gram, weighted
@@ -74,7 +74,7 @@ def _rewhitened(route: Route, kind: Kind, rows: Rows, rough: Array) -> Array:
 
     white = to_lanes(route, block_sum(by_blocks(route, rows, whitened_gram)))
     second = blocks.cholesky(route, white)
-    lower = blocks.product(route, first, second)
+    lower = product(route, first, second)
     sound = blocks.kept_digits(route, second, lanes.diagonal(white)) & (
         _rank(kind, rows) >= len(lower)
     )
@@ -117,10 +117,10 @@ def _full(route: Route, kind: Kind, x: Array, weights: Array | None) -> Scatter:
     if kind.centred:
         rows = rows._replace(offset=total[:, None] / _divisor(x, weights))
     if raw is None:
-        root = _orthogonal(route.compact(size) if kind.rare else route, kind, rows)
+        root = _orthogonal(route.for_repairs(size) if kind.rare else route, kind, rows)
     else:
         root, rough, sound = gram.factorise(route, raw, total[:, None], rows.offset)
-        again = partial(_rewhitened, route.compact(size), kind)
+        again = partial(_rewhitened, route.for_repairs(size), kind)
         root = repaired(root, finite & ~sound, again, (rows, rough), axis=0)
     return Scatter(shift, rows.offset, jnp.where(finite[:, None, None], root, jnp.nan))
 

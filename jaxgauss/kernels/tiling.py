@@ -45,6 +45,7 @@ class Call:
     size: int
     streams: float
     fused: Fused | None
+    tangent: Callable[..., Sequence[Array]] | None
     sums_points: bool = False
     """Set on pullbacks, which add up their points: a later `vmap` axis must not join those."""
 

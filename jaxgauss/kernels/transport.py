@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, procrustes, rules
+from jaxgauss.kernels import procrustes, rules
 from jaxgauss.kernels.blocks import transpose
 from jaxgauss.kernels.layout import to_lanes
 from jaxgauss.kernels.primitive import run
+from jaxgauss.kernels.products import flipped, product
 from jaxgauss.kernels.routes import Route
 
 
 def _lyapunov(route: Route, symmetric: Array, right: Array) -> Array:
     """X with H X + X H = `right`, for a semi-definite H. Where H leaves X free, it is zero."""
-    times, fixed = partial(blocks.product, route), lax.stop_gradient(symmetric)
+    times, fixed = partial(product, route), lax.stop_gradient(symmetric)
     values, axes = jnp.linalg.eigh(jnp.moveaxis(jnp.where(jnp.isfinite(fixed), fixed, 0), -1, 0))
     values, axes = values.T, jnp.moveaxis(axes, 0, -1)
     sums = values[:, None] + values[None]
@@ -27,7 +28,7 @@ def _lyapunov(route: Route, symmetric: Array, right: Array) -> Array:
     weights = jnp.where(free, 0, 1 / sums)
 
     def solve(_: Any, right: Array) -> Array:
-        turned = times(times(transpose(axes), right), axes)
+        turned = times(times(flipped(axes), right), axes)
         return times(times(axes, weights * turned), transpose(axes))
 
     return lax.custom_linear_solve(
@@ -45,11 +46,11 @@ def _aligned_jvp(route: Route, primals: Any, tangents: Any) -> Any:
     # M = BᵀA = Q H with H symmetric. Put dQ = Q Ω, with Ω skew. The skew part of Qᵀ dM = Ω H + dH
     # gives H Ω + Ω H = Qᵀ dM - dMᵀ Q. That divides by sums of singular values and not by their
     # differences, so repeated ones do no harm.
-    (a, b), (d_a, d_b), times = primals, tangents, partial(blocks.product, route)
+    (a, b), (d_a, d_b), times = primals, tangents, partial(product, route)
     turn, residual = _aligned(route, a, b)
     turned, moved = times(b, turn), times(d_b, turn)
-    half = times(transpose(turned), d_a) + times(transpose(moved), a)
-    spin = _lyapunov(route, times(transpose(turned), a), half - transpose(half))
+    half = times(flipped(turned), d_a) + times(flipped(moved), a)
+    spin = _lyapunov(route, times(flipped(turned), a), half - transpose(half))
     return (turn, residual), (times(turn, spin), d_a - moved - times(turned, spin))
 
 
@@ -62,7 +63,7 @@ def _bures(route: Route, a: Array, b: Array) -> Array:
 def _bures_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # At a minimum the change of Q does not count: with R = A - B Q, d|R|² = 2 <R, dA - dB Q>.
     (turn, residual), (d_a, d_b) = _aligned(route, *primals), tangents
-    slope = residual * (d_a - blocks.product(route, d_b, turn))
+    slope = residual * (d_a - product(route, d_b, turn))
     return (residual**2).sum((0, 1)), 2 * slope.sum((0, 1))
 
 

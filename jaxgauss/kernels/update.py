@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxgauss.kernels import blocks, gram, routes, rules
-from jaxgauss.kernels.layout import from_lanes, points_from_lanes, points_to_lanes, to_lanes
-from jaxgauss.kernels.library import lanes_last, matmul
-from jaxgauss.kernels.observe import Joint, observe
-from jaxgauss.kernels.primitive import run
-from jaxgauss.kernels.routes import Route
+from jaxgauss.kernels import blocks, observe, roots, rules
+from jaxgauss.kernels.layout import fenced, from_lanes, points_to_lanes, to_lanes
+from jaxgauss.kernels.observe import Joint
+from jaxgauss.kernels.products import product, triangle
+from jaxgauss.kernels.roots import Stack
+from jaxgauss.kernels.routes import Arithmetic, Route
 
 
 def _take(a: Array, indices: Sequence[int], axis: int = 0) -> Array:
@@ -23,23 +24,27 @@ def _take(a: Array, indices: Sequence[int], axis: int = 0) -> Array:
     return jnp.take(a, np.array(indices), axis, mode="clip")
 
 
-def subset_floor(route: Route, rows: Array, lower: Array) -> Array:
+def subset_floor(route: Route, rows: Array, pivots: Array) -> Array:
     """Rows of a definite factor are independent, however little is left of them."""
-    singular = rules.row_sum((blocks.pivots(route, lower) == 0).astype(lower.dtype)) > 0
-    return jnp.where(singular[None], blocks.dependence_floor(rows), 0)
+    singular = ~rules.every_row(pivots != 0)
+    rows = lax.stop_gradient(rows)
+    return lax.cond(
+        singular.any(),
+        lambda: jnp.where(singular[None], blocks.dependence_floor(rows), 0),
+        lambda: jnp.zeros_like(rows[:, 0]),
+    )
 
 
 def _joint_floor(route: Route, joint: Joint) -> Array:
     assert joint.seen_by_hidden is not None
     rows = jnp.concatenate([joint.seen, joint.seen_by_hidden], axis=1)
-    return jnp.maximum(
-        subset_floor(route, rows, joint.seen), subset_floor(route, rows, joint.hidden)
-    )
+    pivots = [blocks.pivots(route, a) for a in (joint.seen, joint.hidden)]
+    return subset_floor(route, rows, jnp.concatenate(pivots))
 
 
-def _condition_kernel(
+def _pose_condition(
     route: Route, lower: Array, mean: Array, values: Array, *, given: tuple[int, ...]
-) -> list[Array]:
+) -> Any:
     lower, mean = to_lanes(route, lower), points_to_lanes(route, mean)
     values = _take(points_to_lanes(route, values), tuple(np.argsort(given).tolist()))
     given, rest = tuple(sorted(given)), tuple(sorted(set(range(len(lower))) - set(given)))
@@ -50,33 +55,21 @@ def _condition_kernel(
         _take(hidden, given, axis=1) if given[0] < rest[-1] else None,
         _take(hidden, rest, axis=1),
     )
-    update = observe(
-        route, joint, Partial(partial(_joint_floor, route), joint), values - _take(mean, given)
-    )
-    return [
-        from_lanes(route, update.lower),
-        points_from_lanes(route, _take(mean, rest) + update.shift),
-    ]
+    floor = Partial(partial(_joint_floor, route), joint)
+    return (joint, values - _take(mean, given), _take(mean, rest)), floor
 
 
 def condition(lower: Array, mean: Array, values: Array, given: tuple[int, ...]) -> list[Array]:
     """The factor and mean of the other coordinates, when those in `given` equal `values`."""
-    size = lower.shape[-1]
-    rest = size - len(given)
-    results = [(rest, rest), (rest,)]
-    return list(run(_condition_kernel, [lower], [mean, values], results, size=size, given=given))
+    rest, points = lower.shape[-1] - len(given), [mean, values]
+    return list(
+        observe.of_batch(_pose_condition, [lower], points, rest, evidence=False, given=given)
+    )
 
 
-def _marginal_kernel(route: Route, lower: Array, *, kept: tuple[int, ...]) -> list[Array]:
-    if len(kept) >= routes.SQUARED_SIZE:
-        rows = _take(lower, kept, axis=1)[..., : max(kept) + 1]
-        return [
-            gram.root(route, None, rows, subset_floor(route, lanes_last(rows), lanes_last(lower)).T)
-        ]
-    lower = to_lanes(route, lower)
-    rows = _take(lower, kept)[:, : max(kept) + 1]
-    floor = subset_floor(route, rows, lower)
-    return [from_lanes(route, blocks.square_root(route, rows, floor))]
+def _marginal_stack(route: Route, lower: Array, *, kept: tuple[int, ...]) -> Stack:
+    rows = to_lanes(route, _take(lower, kept, axis=1)[..., : max(kept) + 1])
+    return Stack(None, rows, subset_floor(route, rows, lower.diagonal(0, 1, 2).T))
 
 
 def marginal(lower: Array, kept: tuple[int, ...]) -> Array:
@@ -84,69 +77,61 @@ def marginal(lower: Array, kept: tuple[int, ...]) -> Array:
     count = len(kept)
     if kept == tuple(range(count)):
         return lower[..., :count, :count]
-    size = max(count, lower.shape[-1])
-    return run(_marginal_kernel, [lower], [], [(count, count)], size=size, kept=kept)[0]
+    return roots.of_batch(_marginal_stack, [lower], count, kept=kept)
 
 
-def _image_floor(route: Route, matrix: Array, lower: Array, noise: Array) -> Array:
+def _row_peaks(route: Route, a: Array) -> Array:
+    if route.arithmetic is Arithmetic.LIBRARY:
+        return abs(from_lanes(route, a)).max(2).T
+    return fenced(rules.row_peak(a, axis=1))
+
+
+def _image_floor(route: Route, matrix: Array, lower: Array, noise: Array | None = None) -> Array:
     """For the rows of [N, A L] that have no noise, the size at which only rounding is left."""
-    # Cancellation within A L leaves an error of the size of its terms, not of the result.
-    terms = abs(matrix) * rules.row_peak(blocks.transpose(lower))[None]
-    floor = jnp.maximum(blocks.dependence_floor(terms), blocks.dependence_floor(noise))
-    return jnp.where(blocks.pivots(route, noise) == 0, floor, 0)
+    matrix, lower, noise = lax.stop_gradient((matrix, lower, noise))
+
+    def of_terms() -> Array:
+        # Cancellation within A L leaves an error of the size of its terms, not of the result.
+        peaks = _row_peaks(route, matrix * _row_peaks(route, lower)[None])
+        return blocks.dependence_floor(peaks[:, None])
+
+    if noise is None:
+        return of_terms()
+    exact = blocks.pivots(route, noise) == 0
+    return lax.cond(
+        exact.any(),
+        lambda: jnp.where(exact, jnp.maximum(of_terms(), blocks.dependence_floor(noise)), 0),
+        lambda: jnp.zeros(exact.shape, noise.dtype),
+    )
 
 
-def _predict_kernel(route: Route, *matrices: Array) -> list[Array]:
-    count, size = matrices[0].shape[1:]
-    if max(count, size) <= routes.LANES_PRODUCT_SIZE:
-        matrix, lower, noise = (to_lanes(route, a) for a in matrices)
-        image, floor = (
-            blocks.product(route, matrix, lower),
-            _image_floor(route, matrix, lower, noise),
-        )
-    else:
-        # The prior's factor is large, and is read where it lies.
-        image, noise = matmul(*matrices[:2]), matrices[2]
-        exact = (noise.diagonal(0, 1, 2) == 0).any()
-        operands = [lanes_last(a) for a in lax.stop_gradient(matrices)]
-        floor = lax.cond(exact, lambda: _image_floor(route, *operands), lambda: 0 * operands[2][0])
-        if count >= routes.SQUARED_SIZE:
-            return [gram.root(route, noise, image, floor.T)]
-        image, noise = to_lanes(route, image), to_lanes(route, noise)
-    rows = jnp.concatenate([noise, image], axis=1)
-    return [from_lanes(route, blocks.triangularise(route, rows, floor))]
+def _image_stack(route: Route, *tiles: Array) -> Stack:
+    matrix, lower, *noise = (to_lanes(route, a) for a in tiles)
+    floor = _image_floor(route, matrix, lower, *noise)
+    return Stack(noise[0] if noise else None, product(route, matrix, triangle(lower)), floor)
 
 
-def predict(matrix: Array, lower: Array, noise: Array) -> Array:
-    """The factor of A y + e, from those of y and e."""
-    size = max(matrix.shape[-2:])
-    return run(_predict_kernel, [matrix, lower, noise], [], [noise.shape[-2:]], size=size)[0]
+def predict(matrix: Array, lower: Array, *noise: Array) -> Array:
+    """The factor of A y + e, from those of y and, if there is one, of e."""
+    return roots.of_batch(_image_stack, [matrix, lower, *noise], matrix.shape[-2])
 
 
-def _posterior_kernel(
+def _pose_posterior(
     route: Route, matrix: Array, lower: Array, noise: Array, mean: Array, z: Array, offset: Array
-) -> list[Array]:
+) -> Any:
     matrix, lower, noise = (to_lanes(route, a) for a in (matrix, lower, noise))
     mean = points_to_lanes(route, mean)
-    image = blocks.product(route, matrix, lower)
+    image = product(route, matrix, triangle(lower))
     floor = Partial(partial(_image_floor, route), matrix, lower, noise)
-    residual = points_to_lanes(route, z - offset) - blocks.product(route, matrix, mean)
-    update = observe(route, Joint(noise, image, None, lower), floor, residual)
-    return [
-        from_lanes(route, update.lower),
-        points_from_lanes(route, mean + update.shift),
-        update.distance.T[..., None],
-        update.log_determinant[:, None, None],
-    ]
+    residual = points_to_lanes(route, z - offset) - product(route, matrix, mean)
+    return (Joint(noise, image, None, lower), residual, mean), floor
 
 
 def posterior(
     matrix: Array, lower: Array, noise: Array, mean: Array, z: Array, offset: Array
 ) -> tuple[Array, Array, Array, Array]:
     """The factor and mean of y given z = A y + offset + e, and z's distance and log-determinant."""
-    count, size = matrix.shape[-2:]
-    results = [(size, size), (size,), (1,), (1, 1)]
-    root, mean, distance, volume = run(
-        _posterior_kernel, [matrix, lower, noise], [mean, z, offset], results, size=count + size
+    root, mean, distance, volume = observe.of_batch(
+        _pose_posterior, [matrix, lower, noise], [mean, z, offset], lower.shape[-1], evidence=True
     )
     return root, mean, distance[..., 0], volume[..., 0, 0]

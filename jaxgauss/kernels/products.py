@@ -1,0 +1,134 @@
+"""Products of matrices (rows, columns, lanes), on every route."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from jaxgauss.kernels import routes, rules
+from jaxgauss.kernels.layout import fenced, from_lanes, row_major, to_lanes
+from jaxgauss.kernels.routes import Arithmetic, Route
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """a @ b in the operands' own precision. The default on recent GPUs keeps 10 bits."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+class Form(NamedTuple):
+    flipped: bool = False
+    triangular: bool = False
+    """Lower, as it is stored."""
+
+
+class Marked(NamedTuple):
+    """An operand of `product`, with what may save a copy or some arithmetic."""
+
+    array: Array
+    form: Form
+
+
+def _marked(a: Array | Marked) -> Marked:
+    return a if isinstance(a, Marked) else Marked(a, Form())
+
+
+def flipped(a: Array | Marked) -> Marked:
+    """The transpose, read where it lies."""
+    array, form = _marked(a)
+    return Marked(array, form._replace(flipped=not form.flipped))
+
+
+def triangle(lower: Array) -> Marked:
+    return Marked(lower, Form(triangular=True))
+
+
+def product(route: Route, a: Array | Marked, b: Array | Marked) -> Array:
+    arrays, forms = zip(_marked(a), _marked(b), strict=True)
+    return _product.bind(*arrays, route=route, forms=forms)
+
+
+def outer(route: Route, a: Array | Marked) -> Array:
+    """a aᵀ."""
+    return product(route, a, flipped(a))
+
+
+def terms(a: Array, b: Array) -> list[Array]:
+    """The product's terms. A longer sum than a panel's would run out of registers."""
+    return [
+        lax.slice_in_dim(a, k, k + 1, axis=1) * lax.slice_in_dim(b, k, k + 1) for k in range(len(b))
+    ]
+
+
+def _in_lanes(a: Array, b: Array, forms: tuple[Form, Form]) -> Array:
+    """Panel by panel, in the order in which the part that a triangle reaches grows."""
+    rising = forms[0].flipped, not forms[1].flipped
+    forward = rising[0] if forms[0].triangular else rising[1]
+    cuts = [form.triangular and own == forward for form, own in zip(forms, rising, strict=True)]
+    total = None
+    for start in range(0, len(b), routes.PANEL)[:: 1 if forward else -1]:
+        panel = slice(start, start + routes.PANEL)
+        reached = slice(panel.stop) if forward else slice(start, None)
+        rows, columns = (reached if cut else slice(None) for cut in cuts)
+        parts = terms(a[rows, panel], b[panel, columns])
+        if total is not None:
+            growth = (new - old for new, old in zip(parts[0].shape, total.shape, strict=True))
+            parts.insert(0, jnp.pad(total, [(0, n) if forward else (n, 0) for n in growth]))
+        total = fenced(rules.total(parts))
+    assert total is not None
+    return total
+
+
+def _batch_first(route: Route, a: Array, b: Array, forms: tuple[Form, Form]) -> Array:
+    inner, columns = b.shape[1:]
+    kind = "vector" if columns == 1 else "flipped" if forms[1].flipped else "matrix"
+    if not route.tiled or not 0 < inner <= routes.UNROLLED_PRODUCT[kind]:
+        return matmul(a, b)
+    # Written out, the product is one loop on all cores, vectorised along the rows of b.
+    return row_major(rules.total(a[:, :, k : k + 1] * b[:, k : k + 1] for k in range(inner)))
+
+
+def _multiply(*arrays: Array, route: Route, forms: tuple[Form, Form]) -> Array:
+    inner = arrays[1].shape[int(forms[1].flipped)]
+    if route.arithmetic is Arithmetic.LIBRARY or not 0 < inner <= routes.UNROLLED_SUM:
+        route = route.batch_first()
+        stored = (from_lanes(route, a) for a in arrays)
+        stored = map(fenced, stored) if route.tiled else stored
+        a, b = (a.mT if form.flipped else a for a, form in zip(stored, forms, strict=True))
+        return to_lanes(route, _batch_first(route, a, b, forms))
+    whole = route.arithmetic is Arithmetic.SCALAR
+    # Each operand is read many times, so XLA must not recompute it on the way in.
+    stored = arrays if whole else map(fenced, arrays)
+    a, b = (a.swapaxes(0, 1) if form.flipped else a for a, form in zip(stored, forms, strict=True))
+    return rules.total(terms(a, b)) if whole else _in_lanes(a, b, forms)
+
+
+def _type(a: Any, b: Any, *, route: Route, forms: tuple[Form, Form]) -> Any:
+    rows, columns = a.shape[int(forms[0].flipped)], b.shape[int(not forms[1].flipped)]
+    return a.update(shape=(rows, columns, b.shape[2]))
+
+
+def _moved(side: int, tangent: Array, *arrays: Array, route: Route, forms: Any) -> Array:
+    # The tangent of a singular factor is not triangular.
+    operands = list(map(Marked, arrays, forms))
+    operands[side] = Marked(tangent, Form(forms[side].flipped))
+    return product(route, *operands)
+
+
+def _transpose(cotangent: Any, *arrays: Any, route: Route, forms: Any) -> list[Array | None]:
+    cotangent, (a, b) = ad.instantiate_zeros(cotangent), map(Marked, arrays, forms)
+    if ad.is_undefined_primal(a.array):
+        pair = (b, flipped(cotangent)) if a.form.flipped else (cotangent, flipped(b))
+        return [product(route, *pair), None]
+    pair = (flipped(cotangent), a) if b.form.flipped else (flipped(a), cotangent)
+    return [None, product(route, *pair)]
+
+
+# A primitive, because the transpose of the written-out sum would be a pile of padded reductions.
+_product = Primitive("jaxgauss_product")
+_product.def_abstract_eval(_type)
+mlir.register_lowering(_product, mlir.lower_fun(_multiply, multiple_results=False))
+ad.defjvp(_product, partial(_moved, 0), partial(_moved, 1))
+ad.primitive_transposes[_product] = _transpose
