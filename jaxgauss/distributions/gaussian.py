@@ -14,7 +14,7 @@ from jax import Array
 from jaxgauss import checks
 from jaxgauss.covariances import Covariance, Full, check_dense
 from jaxgauss.distributions import batch, limits, parameters, saving
-from jaxgauss.kernels import density
+from jaxgauss.kernels import density, noise
 
 
 class PrincipalAxes(NamedTuple):
@@ -274,7 +274,7 @@ def _cdf(gaussian: Gaussian, low: Array, high: Array, *, accuracy: tuple[float, 
 @partial(jax.jit, static_argnums=2)
 def _sample(gaussian: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
     sources = gaussian.structure.sources(gaussian.dim)
-    white = jax.random.normal(key, (*shape, *gaussian.batch_shape, sources), gaussian.dtype)
+    white = noise.normal(key, (*shape, *gaussian.batch_shape, sources), gaussian.mean)
     return _at_points(gaussian, white, method="unwhiten")
 
 
