@@ -28,7 +28,8 @@ def gradient(logpdf: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _fit_by_cov(x: Any) -> Any:
-    return x.mean(1), _FORMULAS.cholesky(jax.vmap(partial(jnp.cov, rowvar=False, ddof=0))(x))
+    cov = jax.vmap(lambda x: jnp.atleast_2d(jnp.cov(x, rowvar=False, ddof=0)))(x)
+    return x.mean(1), _FORMULAS.cholesky(cov)
 
 
 def _fit_groups(count: int, x: Any, labels: Any) -> Any:

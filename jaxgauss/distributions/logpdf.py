@@ -50,4 +50,4 @@ def _depths(x: Array, mean: Array, cov: Array) -> tuple[int, ...]:
 @jax.jit
 def _logpdf(x: Array, mean: Array, cov: Array) -> tuple[Array, Array]:
     value = shards.on_each(density.logpdf, (x, mean, cov), _depths(x, mean, cov))
-    return value, jnp.isnan(value).any()
+    return value, jnp.isnan(value.sum())

@@ -20,7 +20,7 @@ _NOT_FINITE = "holds NaN or infinity"
 
 def _full(matrix: Array, make: Callable[[Array], Array]) -> tuple[Array, Array]:
     lower = shards.on_each(make, [matrix], [matrix.ndim - 2])
-    return lower, jnp.isnan(lower[..., 0, 0]).any()
+    return lower, jnp.isnan(lower[..., 0, 0].sum())
 
 
 _broadcast = jax.jit(jnp.broadcast_to, static_argnums=1)

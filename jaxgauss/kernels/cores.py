@@ -68,12 +68,13 @@ def _compiled(
     little fresh memory to lose time to page faults.
     """
     trees = structure.unflatten(jax.ShapeDtypeStruct(*t, sharding=sharding) for t in types)
-    lowered = program.lower(*trees, **dict(static))
+    with routes.alone(alone := count >= host.CORES):
+        lowered = program.lower(*trees, **dict(static))
     text = lowered.as_text(debug_info=True)
     # Before 0.11, a LAPACK call waits for the threads that a second one may be blocking.
     if jax.__version_info__ < (0, 11) and "@lapack" in text:
         return None
-    compiled = lowered.compile(_WIDE | _ALONE if count >= host.CORES else _WIDE)
+    compiled = lowered.compile(_WIDE | _ALONE if alone else _WIDE)
     memory = compiled.memory_analysis()
     fresh = count * (memory.output_size_in_bytes + memory.temp_size_in_bytes)
     gains = TILE_LOOP in text or fresh >= routes.FRESH_BYTES

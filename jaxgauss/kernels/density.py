@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -10,8 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import blocks, routes, rules, scalar
-from jaxgauss.kernels.fused import Fused
-from jaxgauss.kernels.layout import from_lanes, points_from_lanes, points_to_lanes, to_lanes
+from jaxgauss.kernels.fused import Fused, evenly
+from jaxgauss.kernels.layout import (
+    fenced,
+    from_lanes,
+    points_from_lanes,
+    points_to_lanes,
+    to_lanes,
+    transposed,
+)
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.products import flipped, matmul, outer, product, triangle
 from jaxgauss.kernels.routes import Route
@@ -49,37 +56,64 @@ def log_determinant(route: Route, lower: Array) -> Array:
 
 
 def _many(*points: Array) -> bool:
-    return max(a.shape[1] for a in points) >= routes.MANY_POINTS
+    return routes.are_many(max(a.shape[1] for a in points), points[0].shape[2])
 
 
-@jax.custom_jvp
-def _squared_image(matrix: Array, x: Array, mean: Array) -> Array:
+def _image_entries(matrix: Array, x: Array, mean: Array, part: slice = slice(None)) -> Array:
+    x, mean = (a[:, part] if a.shape[1] > 1 else a for a in (x, mean))
+    r = [x[..., j] - mean[..., j] for j in range(x.shape[2])]
+    rows = (rules.total(matrix[:, i, j, None] * r[j] for j in range(i + 1)) for i in range(len(r)))
+    return overflowed(rules.total(row**2 for row in rows), rules.total(map(abs, r)))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _squared_image(route: Route, matrix: Array, x: Array, mean: Array) -> Array:
     """|matrix (x - mean)|² for triangles (lanes, p, p) and points (lanes, n, p), in one pass."""
-    size = matrix.shape[-1]
-    if size <= routes.SCALAR_POINT_SIZE:
-        r = [x[..., j] - mean[..., j] for j in range(size)]
-        rows = (
-            rules.total(matrix[:, i, j, None] * r[j] for j in range(i + 1)) for i in range(size)
-        )
-        return overflowed(rules.total(row**2 for row in rows), rules.total(map(abs, r)))
-    distance = lax.optimization_barrier((matmul(x - mean, matrix.mT) ** 2).sum(-1))
-    return explained(distance, x, mean)
+    if matrix.shape[-1] > routes.SCALAR_POINT_SIZE:
+        distance = lax.optimization_barrier((matmul(x - mean, matrix.mT) ** 2).sum(-1))
+        return explained(distance, x, mean)
+    if len(matrix) > 1:
+        return _image_entries(matrix, x, mean)
+    count = max(x.shape[1], mean.shape[1])
+    return evenly(partial(_image_entries, matrix, x, mean), count, route.tiled)
 
 
 @_squared_image.defjvp
-def _squared_image_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (matrix, x, mean), (d_matrix, d_x, d_mean) = primals, tangents
-    moved = matmul(d_x - d_mean, matrix.mT) + matmul(x - mean, d_matrix.mT)
-    return _squared_image(*primals), 2 * (matmul(x - mean, matrix.mT) * moved).sum(-1)
+def _squared_image_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # With the points in columns, every step is vectorised along them, however small p is.
+    wide = route.batch_first()
+    (matrix, residual), (d_matrix, d_residual) = (
+        (to_lanes(wide, matrix), to_lanes(wide, transposed(route, x - mean)))
+        for matrix, x, mean in (primals, tangents)
+    )
+    white = product(wide, matrix, residual)
+    moved = product(wide, matrix, d_residual) + product(wide, d_matrix, residual)
+    change = from_lanes(wide, white) * from_lanes(wide, moved)
+    return _squared_image(route, *primals), 2 * change.sum(1)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _solved_squares(route: Route, lower: Array, residual: Array) -> Array:
+    return rules.row_sum(blocks.solve(route, lower, residual) ** 2)
+
+
+@_solved_squares.defjvp
+def _solved_squares_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # With y = L⁻¹ r and a = L⁻ᵀ y: d|y|² = 2 aᵀ (dr - dL y). The tangents need no solve.
+    (lower, residual), (d_lower, d_residual) = primals, tangents
+    white = blocks.solve(route, lower, residual)
+    pull = fenced(2 * blocks.solve_transposed(route, lower, white))
+    change = pull * (d_residual - product(route, d_lower, white))
+    return _solved_squares(route, *primals), change.sum(0)
 
 
 def _distance(route: Route, lower: Array, x: Array, mean: Array) -> Array:
     """Squared Mahalanobis distances (lanes, n), for a factor that is already in the lanes."""
     if _many(x, mean):
-        return _squared_image(from_lanes(route, blocks.inverse(route, lower)), x, mean)
+        return _squared_image(route, from_lanes(route, blocks.inverse(route, lower)), x, mean)
     residual = points_to_lanes(route, x - mean)
-    distance = rules.row_sum(blocks.solve(route, lower, residual) ** 2)
-    return overflowed(distance, rules.row_sum(abs(residual))).T
+    distance = overflowed(_solved_squares(route, lower, residual), rules.row_sum(abs(residual)))
+    return from_lanes(route, distance[None])[:, 0]
 
 
 def tile_log_prob(route: Route, lower: Array, x: Array, mean: Array) -> Array:
@@ -158,7 +192,9 @@ def _whiten_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Ar
 
 
 def _affine_kernel(route: Route, matrix: Array, x: Array, offset: Array) -> list[Array]:
-    if _many(x) or (x.shape[-1] > routes.SCALAR_POINT_SIZE and x.shape[1] > 1):
+    if x.shape[1] >= routes.MANY_POINTS or (
+        x.shape[2] > routes.SCALAR_POINT_SIZE and x.shape[1] > 1
+    ):
         return [matmul(x, matrix.mT) + offset]
     route = route.batch_first()
     image = product(route, to_lanes(route, matrix), points_to_lanes(route, x))

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import rules
+from jaxgauss.kernels import routes, rules
 from jaxgauss.kernels.routes import Route
+from jaxgauss.kernels.rows import window
 from jaxgauss.kernels.tiling import Result
 
 
@@ -67,6 +69,32 @@ class Pullback:
     """Of the other operands."""
 
     def __call__(self, route: Route, *tiles: Array) -> Sequence[Array]:
+        count = tiles[-1].shape[1]
+        span = routes.point_span(len(tiles[0]) * max(a[0, 0].nbytes for a in tiles))
+        if route.tiled and count > 2 * span and all(out.per_point for out in self.outputs):
+            return self._in_spans(route, tiles, span)
+        return self._whole(route, tiles)
+
+    def _in_spans(self, route: Route, tiles: Sequence[Array], span: int) -> Sequence[Array]:
+        """The points are independent, so what they share gets the sum over spans of them."""
+        (lanes, count, _), first = tiles[-1].shape, len(self.ranks)
+        starts = jnp.arange(0, count, span)[::-1]
+
+        def step(totals: list[Array], start: Array) -> tuple[list[Array], None]:
+            # The last span steps back. It goes first, so that its zeros are written over.
+            cut, fresh = window(start, span, count, 1)
+            pairs = zip(tiles, self.ranks, strict=False)
+            known = [cut(a) if rank == 1 and a.shape[1] > 1 else a for a, rank in pairs]
+            cotangents = [jnp.where(fresh[None, :, None], cut(c), 0) for c in tiles[first:]]
+            put = partial(lax.dynamic_update_slice_in_dim, axis=1, allow_negative_indices=False)
+            parts = zip(totals, self._whole(route, [*known, *cotangents]), self.inputs, strict=True)
+            start = jnp.minimum(start, count - span)
+            return [put(a, new, start) if own.per_point else a + new for a, new, own in parts], None
+
+        zeros = [jnp.zeros(own.tile_shape(lanes, count), tiles[0].dtype) for own in self.inputs]
+        return lax.scan(step, zeros, starts)[0]
+
+    def _whole(self, route: Route, tiles: Sequence[Array]) -> Sequence[Array]:
         known, cotangents = tiles[: -len(self.outputs)], tiles[-len(self.outputs) :]
         lanes, dtype = len(tiles[0]), tiles[0].dtype
         by_point = [c for c, out in zip(cotangents, self.outputs, strict=True) if out.per_point]

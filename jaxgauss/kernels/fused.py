@@ -35,13 +35,17 @@ class Fused:
             from jaxgauss.kernels import pallas
 
             return pallas.per_problem(nested, *operands)
-        count = len(operands[0])
-        even = count - count % routes.SHARED_LOOP_STEP
-        if platform != "cpu" or even == count or even < routes.UNSHARED_LOOP:
-            # Or a reduction of the result would take in the whole kernel, and not vectorise it.
-            return lax.optimization_barrier(compute(slice(None)))
-        parts = compute(slice(even)), compute(slice(even, None))
-        return jnp.concatenate(lax.optimization_barrier(parts))
+        return evenly(compute, len(operands[0]), platform == "cpu")
+
+
+def evenly(compute: Callable[[slice], Array], count: int, shared: bool) -> Array:
+    """`compute` of all `count` places on its last axis, in a loop that vectorises if `shared`."""
+    even = count - count % routes.SHARED_LOOP_STEP
+    if not shared or even == count or even < routes.UNSHARED_LOOP:
+        # Or a reduction of the result would take in the whole kernel, and not vectorise it.
+        return lax.optimization_barrier(compute(slice(None)))
+    parts = compute(slice(even)), compute(slice(even, None))
+    return jnp.concatenate(lax.optimization_barrier(parts), axis=-1)
 
 
 def _rows(entries: list[Array], shape: tuple[int, ...]) -> list:

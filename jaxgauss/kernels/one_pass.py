@@ -3,10 +3,19 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import routes, rules
+from jaxgauss.kernels import routes
 from jaxgauss.kernels.layout import fenced, from_lanes, to_lanes
+from jaxgauss.kernels.products import flipped, outer, product
 from jaxgauss.kernels.routes import Route
-from jaxgauss.kernels.rows import Block, Rows, block_sum, by_blocks, packed_index, rough_mean
+from jaxgauss.kernels.rows import (
+    Block,
+    Rows,
+    block_sum,
+    by_blocks,
+    packed_index,
+    rough_mean,
+    weighted,
+)
 
 
 def _terms(row: list[Array], scale: Array | None = None) -> list[Array]:
@@ -36,20 +45,17 @@ def _by_threads(rows: Rows) -> Array:
     return sums.reshape(lanes, -1, sums.shape[1])
 
 
-def _outer_sums(d: Array) -> Array:
-    raw = jnp.zeros_like(d[0, :, None] * d[0, None])
-    for start in range(0, len(d), routes.PANEL):
-        rows = rules.rows(d[start : start + routes.PANEL])
-        raw = fenced(rules.total([raw, *(row[:, None] * row[None] for row in rows)]))
-    return raw
-
-
-def in_lanes(route: Route, x: Array) -> tuple[Array, Array, Array]:
-    """The shift, Σ d and Σ d dᵀ, with the datasets in the lanes."""
-    x = to_lanes(route, x)
-    shift = fenced(rough_mean(x.reshape(1, len(x), -1), None)).reshape(x[:1].shape)
-    d = fenced(x - shift)
-    sums = shift, rules.row_sum(d)[None], _outer_sums(d)
+def in_lanes(route: Route, x: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    """The shift, Σ w d and Σ w d dᵀ, with the datasets in the lanes."""
+    d = to_lanes(route, x)
+    if weights is None:
+        shift = fenced(rough_mean(d.reshape(1, len(d), -1), None)).reshape(d[:1].shape)
+        d, scale = d - shift, jnp.ones_like(d[:, :1])
+    else:
+        shift, scale = to_lanes(route, rough_mean(x, weights)), to_lanes(route, weights)
+        scale = fenced(lax.sqrt(scale))
+        d = weighted(d - shift, scale)
+    sums = shift, product(route, flipped(scale), d), outer(route, flipped(d))
     shift, total, raw = (from_lanes(route, fenced(a)) for a in sums)
     return shift, total[:, 0], raw
 

@@ -62,7 +62,7 @@ def terms(a: Array, b: Array) -> list[Array]:
     ]
 
 
-def _in_lanes(a: Array, b: Array, forms: tuple[Form, Form]) -> Array:
+def _in_lanes(forms: tuple[Form, Form], a: Array, b: Array) -> Array:
     """Panel by panel, in the order in which the part that a triangle reaches grows."""
     rising = forms[0].flipped, not forms[1].flipped
     forward = rising[0] if forms[0].triangular else rising[1]
@@ -81,28 +81,58 @@ def _in_lanes(a: Array, b: Array, forms: tuple[Form, Form]) -> Array:
     return total
 
 
+def _rolled(a: Array, b: Array, forms: tuple[Form, Form]) -> Array:
+    """For operands as they are stored. A loop over the panels of a long sum compiles faster."""
+    axes = int(not forms[0].flipped), int(forms[1].flipped)
+
+    def panel(start: Array | int, width: int) -> list[Array]:
+        cut = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        parts = (cut(x, start, width, axis) for x, axis in zip((a, b), axes, strict=True))
+        return terms(*map(_oriented, parts, forms))
+
+    def step(index: Array, total: Array) -> Array:
+        return rules.total([total, *panel(first + 1 + index * routes.PANEL, routes.PANEL)])
+
+    count, first = divmod(b.shape[axes[1]] - 1, routes.PANEL)
+    return lax.fori_loop(0, count, step, rules.total(panel(0, first + 1)))
+
+
+def _oriented(a: Array, form: Form) -> Array:
+    return a.swapaxes(0, 1) if form.flipped else a
+
+
 def _batch_first(route: Route, a: Array, b: Array, forms: tuple[Form, Form]) -> Array:
-    inner, columns = b.shape[1:]
+    (rows, inner), columns = a.shape[1:], b.shape[2]
     kind = "vector" if columns == 1 else "flipped" if forms[1].flipped else "matrix"
-    if not route.tiled or not 0 < inner <= routes.UNROLLED_PRODUCT[kind]:
-        return matmul(a, b)
-    # Written out, the product is one loop on all cores, vectorised along the rows of b.
-    return row_major(rules.total(a[:, :, k : k + 1] * b[:, k : k + 1] for k in range(inner)))
+    if route.tiled and 0 < inner <= routes.UNROLLED_PRODUCT[kind]:
+        # Written out, the product is one loop on all cores, vectorised along the rows of b.
+        return row_major(rules.total(a[:, :, k : k + 1] * b[:, k : k + 1] for k in range(inner)))
+    if kind == "flipped" and not forms[0].flipped and rows * columns < inner:
+        return cross_products(a, b.mT, b)
+    return matmul(a, b)
+
+
+def cross_products(left: Array, right: Array, rows: Array) -> Array:
+    """left rightᵀ with the batch first, where `rows` is rightᵀ."""
+    if left.shape[-2] > routes.SUMMED_GRAM_SIZE:
+        return matmul(left, rows)
+    return (left[..., None, :] * right[..., None, :, :]).sum(-1)
 
 
 def _multiply(*arrays: Array, route: Route, forms: tuple[Form, Form]) -> Array:
-    inner = arrays[1].shape[int(forms[1].flipped)]
-    if route.arithmetic is Arithmetic.LIBRARY or not 0 < inner <= routes.UNROLLED_SUM:
+    (rows, inner, _), (_, columns, _) = (a.shape for a in map(_oriented, arrays, forms))
+    rolled = route.tiled and routes.rolls(rows * columns, inner)
+    if route.arithmetic is Arithmetic.LIBRARY or not (rolled or 0 < inner <= routes.UNROLLED_SUM):
         route = route.batch_first()
         stored = (from_lanes(route, a) for a in arrays)
         stored = map(fenced, stored) if route.tiled else stored
         a, b = (a.mT if form.flipped else a for a, form in zip(stored, forms, strict=True))
         return to_lanes(route, _batch_first(route, a, b, forms))
-    whole = route.arithmetic is Arithmetic.SCALAR
+    if route.arithmetic is Arithmetic.SCALAR:
+        return rules.total(terms(*map(_oriented, arrays, forms)))
     # Each operand is read many times, so XLA must not recompute it on the way in.
-    stored = arrays if whole else map(fenced, arrays)
-    a, b = (a.swapaxes(0, 1) if form.flipped else a for a, form in zip(stored, forms, strict=True))
-    return rules.total(terms(a, b)) if whole else _in_lanes(a, b, forms)
+    a, b = map(fenced, arrays)
+    return _rolled(a, b, forms) if rolled else _in_lanes(forms, *map(_oriented, (a, b), forms))
 
 
 def _type(a: Any, b: Any, *, route: Route, forms: tuple[Form, Form]) -> Any:

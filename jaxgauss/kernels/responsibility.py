@@ -16,10 +16,9 @@ from jaxgauss.kernels.em_blocks import Model, Sums, add_up, along, share
 from jaxgauss.kernels.em_expanded import expanded_sums, reach
 from jaxgauss.kernels.layout import from_lanes, to_lanes, transposed
 from jaxgauss.kernels.primitive import run
-from jaxgauss.kernels.products import flipped, matmul, product
+from jaxgauss.kernels.products import cross_products, flipped, matmul, product
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Route
-from jaxgauss.kernels.rows import cross_products
 
 
 def _full(route: Route, model: Model, x: Array, weights: Array) -> Sums:

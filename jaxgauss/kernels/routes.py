@@ -45,10 +45,12 @@ NARROW_SOLVE = 8
 """Up to this many right-hand sides, a solve is not blocked."""
 UNROLLED_SUM = 64
 """The longest sum over lanes that is written out term by term."""
+ROLLED_SUM, ROLLED_ENTRIES = range(25, 513), 256
+"""The lengths of a product's sum that a CPU takes in a loop, for results of up to that size."""
 UNROLLED_PRODUCT = {"matrix": 24, "flipped": 12, "vector": 32}
 """The longest sum at which a CPU writes out a product with the batch first, by its right side."""
 MANY_POINTS = 32
-"""From this many points per Gaussian, the factor is inverted once and multiplied."""
+"""From this many points per Gaussian, or twice a small order, the factor is inverted."""
 SCALAR_POINT_SIZE = 8
 """The largest order at which that product is written out entry by entry."""
 SUMMED_GRAM_SIZE = 16
@@ -67,8 +69,10 @@ EXPANDED_NUMBERS, EXPANDED_SIZE = 32, 48
 """The least k × p, and the largest full order, at which EM forms products of a row's entries."""
 MIXTURE_NUMBERS = 2**22
 """Above this many points × components × p, components are scored one after the other."""
+SHORT_NUMBERS = {False: 640, True: 1024}
+"""The most numbers in a dataset that is summed in the lanes, by whether the program is `alone`."""
 SHORT_DATASET = 32
-"""Up to this many rows, a dataset is summed or rotated in the lanes."""
+"""Up to this many rows, a dataset is rotated in the lanes."""
 INFORMATION_COUNT = 8
 """From this many observations, an update tries the information form before it rotates."""
 MANY_OBSERVATIONS = 16
@@ -135,6 +139,8 @@ def named(name: str, platform: str) -> Route:
 NAMES = ("pallas", *(arithmetic.value for arithmetic in Arithmetic))
 forced: Any = jax.make_user_context(default_value=None)
 """`with forced(route)` sends every kernel down one route, to test or time it."""
+alone: Any = jax.make_user_context(default_value=False)
+"""True while compiling a program that will have one core to itself, and no other."""
 
 
 def choose(
@@ -161,9 +167,18 @@ def fuses(steps: int, platform: str) -> bool:
     return steps <= max(SCALAR_SIZE[platform] ** 3, FUSED_STEPS)
 
 
+def rolls(entries: int, inner: int) -> bool:
+    return inner in ROLLED_SUM and entries <= ROLLED_ENTRIES
+
+
+def are_many(count: int, size: int) -> bool:
+    """Whether `count` points for each Gaussian are scored by multiplying with the inverse."""
+    return count >= (min(2 * size, MANY_POINTS) if size <= SCALAR_POINT_SIZE else MANY_POINTS)
+
+
 def is_short(count: int, size: int) -> bool:
     """Whether datasets of `count` rows are summed with the batch in the lanes."""
-    return 1 < size <= LANES_PRODUCT_SIZE and count <= SHORT_DATASET
+    return 1 < size <= LANES_PRODUCT_SIZE and count * size <= SHORT_NUMBERS[alone.value]
 
 
 def _lanes(size: int, numbers: int, itemsize: int) -> int:
@@ -171,6 +186,11 @@ def _lanes(size: int, numbers: int, itemsize: int) -> int:
     if numbers < LONG_DATASET * size**2 or is_short(numbers // size, size):
         lanes = min(lanes, max(TILE_NUMBERS // max(size**2, numbers // 4), TILE_LANES))
     return lanes // VECTOR_LANES * VECTOR_LANES or lanes
+
+
+def point_span(row_bytes: int) -> int:
+    """Points that a derivative takes at once. There are enough to pay for a factorisation."""
+    return 2 ** max((TILE_BYTES // max(row_bytes, 1)).bit_length() - 1, 12)
 
 
 def span(width: int, tiled: bool | None = None) -> int:

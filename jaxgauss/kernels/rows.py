@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.layout import transposed
-from jaxgauss.kernels.products import matmul
+from jaxgauss.kernels.products import cross_products
 from jaxgauss.kernels.routes import Route
 
 Summary = TypeVar("Summary")
@@ -92,12 +92,12 @@ def by_blocks(route: Route, rows: Rows, summarise: Callable[[Block], Summary]) -
         pad = partial(jnp.pad, pad_width=((0, 0), (0, span - count), (0, 0)))
         return summarise_span(pad, jnp.arange(span) < count)
     stacked = lax.map(
-        lambda start: summarise_span(*_window(start, span, count, 1)), jnp.arange(0, count, span)
+        lambda start: summarise_span(*window(start, span, count, 1)), jnp.arange(0, count, span)
     )
     return jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(lanes, -1, *a.shape[3:]), stacked)
 
 
-def _window(start: Array, span: int, count: int, axis: int) -> tuple[Callable[..., Array], Array]:
+def window(start: Array, span: int, count: int, axis: int) -> tuple[Callable[..., Array], Array]:
     """How to cut `span` rows from `start`, and which are new: the last window steps back."""
     back = jnp.maximum(start - (count - span), 0)
     cut = partial(lax.dynamic_slice_in_dim, start_index=start - back, slice_size=span, axis=axis)
@@ -117,7 +117,7 @@ def fold(
         return step(state, shared, table, jnp.ones(count, bool))
 
     def advance(index: Array, state: Any) -> Any:
-        cut, fresh = _window(index * span, span, count, axis)
+        cut, fresh = window(index * span, span, count, axis)
         return step(state, shared, jax.tree.map(cut, table), fresh)
 
     return lax.fori_loop(0, -(-count // span), advance, state)
@@ -141,13 +141,6 @@ def _fold_jvp(step: Callable[..., Any], span: int, axis: int, primals: Any, tang
         return lax.scan(advance, state, pieces)[0]
 
     return jax.jvp(scanned, primals, tangents)
-
-
-def cross_products(left: Array, right: Array, rows: Array) -> Array:
-    """left rightᵀ, where `rows` is rightᵀ."""
-    if left.shape[-2] > routes.SUMMED_GRAM_SIZE:
-        return matmul(left, rows)
-    return (left[..., None, :] * right[..., None, :, :]).sum(-1)
 
 
 def rows_gram(block: Array, columns: Array) -> Array:

@@ -85,7 +85,10 @@ def _rewhitened(route: Route, kind: Kind, rows: Rows, rough: Array) -> Array:
 
 def _start(route: Route, kind: Kind, x: Array, weights: Array | None) -> tuple[Array, Rows]:
     """A shift near the mean, and the rows less that shift."""
-    zero, scale = jnp.zeros_like(x[:, :1]), None if weights is None else lax.sqrt(weights)
+    zero, scale = (
+        jnp.zeros_like(x[:, :1]),
+        None if weights is None else fenced(lax.sqrt(weights.ravel())).reshape(weights.shape),
+    )
     shift = fenced(rough_mean(x, weights)) if kind.centred else zero
     if route.tiled and x.nbytes <= routes.TILE_BYTES:
         # The tile is copied out of the batch in any case, so the shift comes free.
@@ -100,14 +103,14 @@ def _divisor(x: Array, weights: Array | None) -> Array:
 
 def _full(route: Route, kind: Kind, x: Array, weights: Array | None) -> Scatter:
     (_, count, size), (shift, rows) = x.shape, _start(route, kind, x, weights)
-    plain = kind.centred and weights is None and route.arithmetic is Arithmetic.LANES
+    plain = kind.centred and route.arithmetic is Arithmetic.LANES
     if count <= size or kind.rare:
         total, raw = rows.centred() if rows.scale is None else rows.centred() * rows.scale, None
         total = total.sum(1)
     elif plain and routes.is_short(count, size):
         x = fenced(x.reshape(len(x), -1)).reshape(x.shape)
-        shift, total, raw = one_pass.in_lanes(route, x)
-        rows = Rows(x, shift, rows.offset, None)
+        shift, total, raw = one_pass.in_lanes(route, x, weights)
+        rows = rows._replace(x=x, shift=shift)
     elif route.arithmetic is Arithmetic.SCALAR and not route.tiled:
         total, raw = one_pass.in_threads(route, rows)
     else:
