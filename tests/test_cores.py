@@ -17,11 +17,13 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(routes, "LEAST_SPLIT", 1000)
     monkeypatch.setattr(routes, "PIECE_BYTES", (2**10, 2**14))
     monkeypatch.setattr(routes, "FRESH_BYTES", 0)
+    cores._plan.cache_clear()
     seen, starts = [], cores._starts
     monkeypatch.setattr(cores, "_starts", lambda *a: seen.append(starts(*a)) or seen[-1])
     if jax.default_backend() != "cpu":
         pytest.skip("only a CPU runs pieces")
-    return seen
+    yield seen
+    cores._plan.cache_clear()
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 64])

@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance
-from jaxgauss.kernels import density, masked, update
+from jaxgauss.kernels import density, factor, masked, update
 
 
 @jax.tree_util.register_dataclass
@@ -30,7 +30,7 @@ class Full(Covariance):
         return density.volume(self.lower)
 
     def variance(self) -> Array:
-        return (self.lower**2).sum(-1)
+        return factor.variance(self.lower)
 
     def factor(self) -> Array:
         return self.lower

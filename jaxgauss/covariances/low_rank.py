@@ -83,7 +83,7 @@ class LowRank(Covariance):
 
     def factor(self) -> Array:
         check_dense(self.scale.shape[-1])
-        return ridge.factor(self.loadings, self.scale)
+        return ridge.factor(self.loadings, self.scale, jnp.ones((), self.scale.dtype))
 
     def take(self, kept: tuple[int, ...]) -> "LowRank":
         return LowRank(self.scale[..., np.array(kept)], self.loadings[..., np.array(kept), :])

@@ -50,12 +50,16 @@ def too_fine(mean: Array, spread: Array) -> Array:
 
 
 def first_cause(causes: dict[Status, Array]) -> Array:
-    masks = jnp.broadcast_arrays(*causes.values())
-    return jnp.select(masks, [int(status) for status in causes]).astype(jnp.int32)
+    found = jnp.zeros((), jnp.int32)
+    for status, mask in reversed(causes.items()):
+        found = jnp.where(mask, int(status), found)
+    return found
 
 
 def _distance(structure: Covariance, root: Array) -> Array:
     """The sum of the rows' squared distances, from a root (..., p, m) of their scatter."""
+    if isinstance(structure, Full):
+        return density.total_distance(structure.lower, root)
     columns = jnp.moveaxis(root, -1, 0)
     model = Gaussian(jnp.zeros_like(columns[0]), structure)
     return model.mahalanobis_squared(columns).sum(0)
@@ -67,12 +71,12 @@ def estimate(
     """`fourth` is for Ledoit-Wolf. `root` (..., p, m) stands in for a factor that is too large."""
     count, size = summary.count, summary.mean.shape[-1]
     empty = count <= options.ddof
-    divisor = jnp.sqrt(jnp.where(empty, jnp.nan, count - options.ddof))[..., None]
+    divisor = jnp.sqrt(jnp.where(empty, 1, count - options.ddof))
     mean = summary.mean + summary.mean_error
     mean = mean if options.mean is not None else jnp.where(count[..., None] == 0, jnp.nan, mean)
     root = summary.root if root is None else root
     # An empty dataset's NaN must not flow back into the gradient of its neighbours' weights.
-    scaled = root / jnp.expand_dims(jnp.nan_to_num(divisor, nan=1), range(divisor.ndim, root.ndim))
+    scaled = root / jnp.expand_dims(divisor, range(divisor.ndim, root.ndim))
     scaled = jnp.where(jnp.expand_dims(empty, range(empty.ndim, root.ndim)), jnp.nan, scaled)
 
     if options.covariance == "low_rank":
@@ -97,7 +101,10 @@ def estimate(
     else:
         share = jnp.broadcast_to(options.shrinkage, count.shape)
         share = jnp.where((share >= 0) & (share <= 1), share, jnp.nan)
-    structure = shrinkage.shrunk(structure, share)
+    if options.covariance == "full":
+        structure = shrinkage.shrunk_full(root, jnp.where(empty, jnp.nan, 1 / divisor), share)
+    else:
+        structure = shrinkage.shrunk(structure, share)
     distance = _distance(structure, root if root.ndim > mean.ndim else root[..., None])
     return replace(
         judged(Gaussian(mean, structure), count, empty, options, distance), shrinkage=share

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxgauss import checks
 from jaxgauss.distributions.batch import flatten
@@ -95,7 +95,10 @@ def _fit_shard(data: Data, options: Options, *, axes: Axes) -> Fit:
     weights = jnp.ones(count, data.x.dtype) if weights is None else weights
     weights = jnp.broadcast_to(weights, (*moments.count.shape, count))[..., None]
     centred = jnp.where(weights == 0, 0, _centred(data, moments))
-    root = weighted(centred, safe_root(weights)).mT if wide else moments.root
+    # Stored once, where XLA would make a copy in another layout for each of its readers.
+    root = (
+        lax.optimization_barrier(weighted(centred, safe_root(weights)).mT) if wide else moments.root
+    )
     level = shrinkage.mean_variance(root, moments.count)[..., None]
     fourth = (weights[..., 0] * ((centred**2).sum(-1) / level) ** 2).sum(-1)
     return estimate(moments, options, fourth=shards.total(fourth, axes), root=root)

@@ -4,15 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic
-from jaxgauss.covariances.base import embed_diagonal
-from jaxgauss.kernels import ridge, rules
-from jaxgauss.kernels.products import matmul
+from jaxgauss.kernels import factor, ridge, rules
 from jaxgauss.kernels.rules import safe_root
 
 
 def mean_variance(root: Array, count: Array) -> Array:
     """μ, from a factor of the scatter. 1 in place of 0, to divide by."""
-    level = (root**2).sum(-1).mean(-1) / rules.nonzero(count)
+    level = factor.variance(root).mean(-1) / rules.nonzero(count)
     return rules.nonzero(level)
 
 
@@ -22,11 +20,7 @@ def intensity(rule: str, root: Array, count: Array, fourth: Array | None) -> Arr
     `fourth` is the sum over rows of (|x - mean|² / μ)².
     """
     size = root.shape[-2]
-    unit = root / jnp.sqrt(count * mean_variance(root, count))[..., None, None]
-    # The smaller of the two products has the same eigenvalues, but for zeros.
-    cov = matmul(unit, unit.mT) if size <= root.shape[-1] else matmul(unit.mT, unit)
-    distance = ((cov - embed_diagonal(jnp.ones_like(cov[..., 0]))) ** 2).sum((-2, -1))
-    distance = distance + (size - cov.shape[-1])
+    distance = ridge.unevenness(root, count * mean_variance(root, count))
     squares = distance + size
     if rule == "oas":
         noise = (squares + size**2) / (count + 1)
@@ -38,12 +32,15 @@ def intensity(rule: str, root: Array, count: Array, fourth: Array | None) -> Arr
 
 
 def shrunk(structure: Covariance, share: Array) -> Covariance:
-    """A full `structure` may hold any square root here, not only a triangle."""
+    """For independent coordinates."""
     if isinstance(structure, Isotropic):
         return structure
     variance, share = structure.variance(), share[..., None]
-    target = jnp.broadcast_to(share * variance.mean(-1, keepdims=True), variance.shape)
-    if isinstance(structure, Diagonal):
-        return Diagonal(safe_root((1 - share) * variance + target))
-    assert isinstance(structure, Full)
-    return Full(ridge.factor(safe_root(1 - share)[..., None] * structure.lower, safe_root(target)))
+    return Diagonal(safe_root((1 - share) * variance + share * variance.mean(-1, keepdims=True)))
+
+
+def shrunk_full(root: Array, unit: Array, share: Array) -> Full:
+    """For S = unit² root rootᵀ, with any square root (..., p, m). No scaled copy is made."""
+    target = unit * safe_root(share * factor.variance(root).mean(-1))
+    spread = jnp.broadcast_to(target[..., None], root.shape[:-1])
+    return Full(ridge.factor(root, spread, unit * safe_root(1 - share)))

@@ -127,7 +127,7 @@ def kept_digits(
     if size <= 2:
         return sound
     # No eigenvalue of a correlation matrix is below its determinant over e.
-    sure = rules.row_sum(jnp.log(variances / square)) < math.log(limit) - 1
+    sure = rules.row_product(variances / square) < limit / math.e
 
     def probed() -> Array:
         probes = np.random.default_rng(0).standard_normal((size, _PROBES)) / _PROBES**0.5

@@ -7,11 +7,11 @@ their scratch memory. Programs started from different threads do run side by sid
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 from jax.core import Tracer
 
 from jaxgauss import host
@@ -49,36 +49,62 @@ def _starts(length: int, size_bytes: int, stride: int) -> tuple[list[int], int]:
     return [*range(0, length - span, gap), length - span], span
 
 
-def _cut(leaves: Sequence[Any], depths: Sequence[int]) -> tuple[int, dict[int, int]]:
+def _cut(shapes: Sequence[tuple[int, ...]], depths: Sequence[int]) -> tuple[int, dict[int, int]]:
     """The first batch axis that is not of length 1, and its place in each leaf that has it."""
-    batch = np.broadcast_shapes(*(a.shape[:n] for a, n in zip(leaves, depths, strict=True)))
+    batch = np.broadcast_shapes(*(shape[:n] for shape, n in zip(shapes, depths, strict=True)))
     axis = next((i for i, length in enumerate(batch) if length != 1), 0)
     places = enumerate(axis - len(batch) + depth for depth in depths)
     worthwhile = batch and batch[axis] >= 4 and 0 not in batch
-    return axis, {i: at for i, at in places if worthwhile and at >= 0 and leaves[i].shape[at] != 1}
+    return axis, {i: at for i, at in places if worthwhile and at >= 0 and shapes[i][at] != 1}
+
+
+class _Plan(NamedTuple):
+    """Where to cut a batch of one shape, and the program for each piece."""
+
+    axis: int
+    places: dict[int, int]
+    starts: list[int]
+    span: int
+    compiled: Any
+    outputs: Any
 
 
 @lru_cache(256)
-def _compiled(
-    program: Any, structure: Any, types: Any, static: Any, sharding: Any, count: int, *_: Any
-) -> Any:
+def _plan(
+    program: Any, leading: Any, structure: Any, types: Any, static: Any, sharding: Any, *_: Any
+) -> _Plan | None:
     """Compiled here, under the caller's settings, which other threads lack.
 
     None for a program that gains nothing: XLA shares it among the cores itself, and it takes too
     little fresh memory to lose time to page faults.
     """
-    trees = structure.unflatten(jax.ShapeDtypeStruct(*t, sharding=sharding) for t in types)
-    with routes.alone(alone := count >= host.CORES):
-        lowered = program.lower(*trees, **dict(static))
+    shapes, sizes = [t[0] for t in types], [math.prod(s) * dtype.itemsize for s, dtype in types]
+    axis, places = _cut(shapes, leading(*structure.unflatten(ShapeDtypeStruct(*t) for t in types)))
+    divided = [sizes[i] for i in places]
+    # Every piece repeats the work on what is shared.
+    if 5 * sum(divided) < 4 * sum(sizes):
+        return None
+    length = next(shapes[i][at] for i, at in places.items())
+    starts, span = _starts(length, sum(divided), max(divided) // length)
+    pieces = (
+        ShapeDtypeStruct(
+            [span if j == places.get(i) else n for j, n in enumerate(shape)],
+            jax.dtypes.canonicalize_dtype(dtype),
+            sharding=sharding,
+        )
+        for i, (shape, dtype) in enumerate(types)
+    )
+    with routes.alone(alone := len(starts) >= host.CORES):
+        lowered = program.lower(*structure.unflatten(pieces), **dict(static))
     text = lowered.as_text(debug_info=True)
     # Before 0.11, a LAPACK call waits for the threads that a second one may be blocking.
     if jax.__version_info__ < (0, 11) and "@lapack" in text:
         return None
     compiled = lowered.compile(_WIDE | _ALONE if alone else _WIDE)
     memory = compiled.memory_analysis()
-    fresh = count * (memory.output_size_in_bytes + memory.temp_size_in_bytes)
+    fresh = len(starts) * (memory.output_size_in_bytes + memory.temp_size_in_bytes)
     gains = TILE_LOOP in text or fresh >= routes.FRESH_BYTES
-    return (compiled, *jax.tree.flatten(lowered.out_info)) if gains else None
+    return _Plan(axis, places, starts, span, compiled, lowered.out_info) if gains else None
 
 
 def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **static: Any) -> Any:
@@ -90,35 +116,25 @@ def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **stati
     leaves, structure = jax.tree.flatten(trees)
     if sum([math.prod(a.shape) for a in leaves]) < routes.LEAST_SPLIT:
         return program(*trees, **static)
-    (plain, sharding), (axis, cut) = _placement(leaves), _cut(leaves, leading(*trees))
-    sizes = [leaves[i].nbytes for i in cut]
+    plain, sharding = _placement(leaves)
     if not plain:
         return program(*trees, **static)
-
-    def whole() -> Any:
+    types, wide = tuple((a.shape, a.dtype) for a in leaves), jax.enable_x64.value
+    settings = tuple(static.items()), sharding, wide, routes.forced.value
+    if not (plan := _plan(program, leading, structure, types, *settings)):
         return program(*structure.unflatten(map(_in_reach, leaves)), **static)
 
-    # Every piece repeats the work on what is shared.
-    if 5 * sum(sizes) < 4 * sum(a.nbytes for a in leaves):
-        return whole()
-
-    length, wide = next(leaves[i].shape[at] for i, at in cut.items()), jax.enable_x64.value
-    starts, span = _starts(length, sum(sizes), max(sizes) // length)
+    axis, cut, starts, span, compiled, outputs = plan
+    (outputs, returned), length = jax.tree.flatten(outputs), starts[-1] + span
     views = [np.asarray(a) if i in cut else a for i, a in enumerate(leaves)]
-
-    def piece(start: int) -> list[Any]:
-        return [_part(a, cut[i], start, span) if i in cut else a for i, a in enumerate(views)]
-
-    types = tuple((a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in piece(0))
-    settings = tuple(static.items()), sharding, len(starts), wide, routes.forced.value
-    if not (found := _compiled(program, structure, types, *settings)):
-        return whole()
-    compiled, outputs, returned = found
     arrays = {
         i: host.aligned((*t.shape[:axis], length, *t.shape[axis + 1 :]), t.dtype)
         for i, t in enumerate(outputs)
         if t.shape[axis : axis + 1] == (span,)
     }
+
+    def piece(start: int) -> list[Any]:
+        return [_part(a, cut[i], start, span) if i in cut else a for i, a in enumerate(views)]
 
     def compute(start: int, end: int) -> list[Any]:
         with jax.enable_x64(wide):

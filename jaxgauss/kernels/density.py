@@ -234,9 +234,8 @@ def _volume_kernel(route: Route, lower: Array) -> list[Array]:
 
 
 def _volume_rule(route: Route, _: Any, lower: Any, moved: Any) -> list[Array]:
-    pivots, eye = lower[0].diagonal(0, 1, 2), jnp.eye(lower[0].shape[1], dtype=bool)[None]
-    slope = jnp.where(pivots == 0, 0, 2 / rules.nonzero(pivots))[:, None]
-    return [jnp.where(eye, slope * moved[0], 0).sum((1, 2), keepdims=True)]
+    live = jnp.eye(lower[0].shape[1], dtype=bool)[None] & (lower[0] != 0)
+    return [(moved[0] * jnp.where(live, 2 / rules.nonzero(lower[0]), 0)).sum((1, 2), keepdims=True)]
 
 
 def volume(lower: Array) -> Array:
@@ -244,6 +243,16 @@ def volume(lower: Array) -> Array:
     fused = Fused(_volume_entries, 4 * lower.shape[-1] ** 2)
     options = {"size": 1, "streams": 0, "fused": fused, "tangent": _volume_rule}
     return run(_volume_kernel, [lower], [], [(1, 1)], **options)[0][..., 0, 0]
+
+
+def _total_kernel(route: Route, lower: Array, columns: Array) -> list[Array]:
+    white = blocks.solve(route, to_lanes(route, lower), to_lanes(route, columns))
+    return [blocks.squares(route, white)[:, None, None]]
+
+
+def total_distance(lower: Array, columns: Array) -> Array:
+    """The sum of the squared distances of `columns` (..., p, m) from zero."""
+    return run(_total_kernel, [lower, columns], [], [(1, 1)], size=lower.shape[-1])[0][..., 0, 0]
 
 
 def whiten(lower: Array, x: Array, mean: Array) -> Array:

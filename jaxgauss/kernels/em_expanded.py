@@ -23,7 +23,7 @@ def _expanded_block(
     padded = lax.optimization_barrier(padded)
     powers = lax.optimization_barrier(padded[:, pairs[0]] * padded[:, pairs[1]])
     shares, likelihood = share(model, matmul(form, powers), weights)
-    return matmul(powers, transposed(route, shares)).mT, likelihood
+    return matmul(powers, shares.mT).mT, likelihood
 
 
 def expanded_sums(route: Route, full: bool, model: Model, rows: Any) -> Sums:

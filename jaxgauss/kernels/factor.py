@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import blocks, lanes, rules
+from jaxgauss.kernels import blocks, lanes, routes, rules
 from jaxgauss.kernels.layout import from_lanes, to_lanes
 from jaxgauss.kernels.primitive import run
 from jaxgauss.kernels.products import flipped, outer, product, triangle
@@ -131,6 +131,13 @@ of_triangle = partial(_square, _of_triangle)
 covariance = partial(_square, _covariance, tangent=_covariance_rule, streams=0)
 precision = partial(_square, _precision)
 inverse = partial(_square, _inverse)
+
+
+def variance(root: Array) -> Array:
+    """The diagonal of root rootᵀ. XLA is slow to reduce a short last axis."""
+    if root.shape[-1] > routes.SCALAR_POINT_SIZE:
+        return (root**2).sum(-1)
+    return rules.total(column**2 for column in rules.rows(root, root.ndim - 1))
 
 
 def _tangent_kernel(route: Route, lower: Array, tangent: Array) -> list[Array]:

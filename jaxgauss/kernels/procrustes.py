@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxgauss.kernels import blocks, routes, rules
 from jaxgauss.kernels.layout import fenced
-from jaxgauss.kernels.products import flipped, matmul, product
+from jaxgauss.kernels.products import flipped, matmul, outer, product
 from jaxgauss.kernels.repair import repaired
 from jaxgauss.kernels.routes import Arithmetic, Route
 from jaxgauss.kernels.spectrum import round_robin
@@ -46,13 +46,10 @@ class _Stack(NamedTuple):
         return matmul(a, b) if self.first else product(self.route, a, b)
 
     def gram(self, a: Array) -> Array:
-        return self.times(a, self.flip(a))
+        return matmul(a, a.mT) if self.first else outer(self.route, a)
 
     def squares(self, a: Array) -> Array:
-        if self.first:
-            # XLA sums over one axis of a stored array several times faster.
-            return (fenced(a).reshape(len(a), -1) ** 2).sum(1)
-        return rules.row_sum(rules.row_sum(a * a))
+        return blocks.squares(self.route, self.leave(a))
 
     def pivots(self, a: Array) -> Array:
         """(p, lanes) in either layout."""

@@ -31,6 +31,10 @@ def row_sum(a: Array, axis: int = 0) -> Array:
     return total(rows(a, axis)) if 0 < a.shape[axis] <= routes.UNROLLED_SUM else a.sum(axis)
 
 
+def row_product(a: Array) -> Array:
+    return reduce(lax.mul, rows(a)) if 0 < len(a) <= routes.UNROLLED_SUM else a.prod(0)
+
+
 def row_peak(a: Array, axis: int = 0) -> Array:
     """The largest magnitude along an axis."""
     if not 0 < a.shape[axis] <= routes.UNROLLED_SUM:
