@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import jaxgauss as jg
-from jaxgauss.kernels import normal, sobol
+from jaxgauss.kernels.probabilities import normal, sobol
 
 exhaustive = pytest.mark.exhaustive
 INF = np.inf

@@ -8,7 +8,8 @@ import pytest
 
 import jaxgauss as jg
 from jaxgauss import host
-from jaxgauss.kernels import cores, routes
+from jaxgauss.kernels import routes
+from jaxgauss.kernels.engine import cores
 
 
 @pytest.fixture

@@ -9,9 +9,11 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu
 
 import jaxgauss as jg
-from jaxgauss.kernels import density, one_pass, routes
-from jaxgauss.kernels.fused import Fused
-from jaxgauss.kernels.rows import Rows
+from jaxgauss.kernels import routes
+from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.engine.fused import Fused
+from jaxgauss.kernels.moments import one_pass
+from jaxgauss.kernels.moments.rows import Rows
 
 ROUTE = routes.named("pallas", "accelerator")
 pytestmark = pytest.mark.exhaustive

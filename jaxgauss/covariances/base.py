@@ -6,7 +6,10 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgauss.kernels import box, density, factor, routes, spectrum, support
+from jaxgauss.kernels import routes
+from jaxgauss.kernels.densities import density, support
+from jaxgauss.kernels.factors import factor, spectrum
+from jaxgauss.kernels.probabilities import box
 
 
 def check_dense(size: int) -> None:

@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance, embed_diagonal
-from jaxgauss.kernels import box, density, independent, rules, support
-from jaxgauss.kernels.scatter import row_factor
+from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.densities import density, independent, support
+from jaxgauss.kernels.moments.scatter import row_factor
+from jaxgauss.kernels.probabilities import box
 
 
 def standard_deviation(variance: Array) -> Array:

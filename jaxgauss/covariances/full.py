@@ -6,13 +6,15 @@ import jax
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance
-from jaxgauss.kernels import density, factor, masked, update
+from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.factors import factor
+from jaxgauss.kernels.updates import masked, update
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Full(Covariance):
-    """Σ = L Lᵀ, with L (..., p, p) canonical in the sense of `kernels.blocks`."""
+    """Σ = L Lᵀ, with L (..., p, p) canonical in the sense of `algebra.blocks`."""
 
     name = "full"
     lower: Array

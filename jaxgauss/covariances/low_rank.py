@@ -10,10 +10,13 @@ from jax import Array, lax
 
 from jaxgauss.covariances.base import Covariance, check_dense, embed_diagonal
 from jaxgauss.covariances.diagonal import Diagonal
-from jaxgauss.kernels import density, factor, regression, ridge, rules, update
-from jaxgauss.kernels.density import times
-from jaxgauss.kernels.products import matmul
-from jaxgauss.kernels.scatter import row_factor
+from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra.products import matmul
+from jaxgauss.kernels.densities import density, low_rank
+from jaxgauss.kernels.densities.density import times
+from jaxgauss.kernels.factors import factor, ridge
+from jaxgauss.kernels.moments.scatter import row_factor
+from jaxgauss.kernels.updates import regression, update
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +47,7 @@ class LowRank(Covariance):
         def by_least_squares() -> tuple[Array, Array]:
             scaled, core = self._core()
             pivots = jnp.concatenate([self.scale, core.diagonal(0, -2, -1)], axis=-1)
-            distance = ridge.distance(scaled, factor.inverse(core), self.scale, x, mean)
+            distance = low_rank.distance(scaled, factor.inverse(core), self.scale, x, mean)
             return distance, 2 * rules.logarithm(pivots).sum(-1)
 
         by_regression = partial(regression.evidence, self.loadings, self.scale, x, mean)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
-from jaxgauss.kernels import shards
+from jaxgauss.kernels.engine import shards
 
 Tree = TypeVar("Tree")
 

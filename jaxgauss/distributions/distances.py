@@ -11,7 +11,9 @@ from jaxgauss.covariances import Covariance, Full, Isotropic, LowRank
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import batch
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.kernels import divergence, divergence_low_rank, routes, rules, transport
+from jaxgauss.kernels import routes
+from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.distances import divergence, divergence_low_rank, transport
 
 
 def kl_divergence(a: Gaussian, b: Gaussian) -> Array:

@@ -14,7 +14,7 @@ from jax import Array
 from jaxgauss import checks
 from jaxgauss.covariances import Covariance, Full, check_dense
 from jaxgauss.distributions import batch, limits, parameters, saving
-from jaxgauss.kernels import density, noise
+from jaxgauss.kernels.densities import density, noise
 
 
 class PrincipalAxes(NamedTuple):

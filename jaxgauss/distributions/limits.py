@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
-from jaxgauss.kernels import sobol
+from jaxgauss.kernels.probabilities import sobol
 
 TOLERANCE, MAX_POINTS = 1e-4, 2**22
 

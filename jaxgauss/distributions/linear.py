@@ -13,8 +13,10 @@ from jaxgauss.covariances import Full, check_dense
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import batch
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.kernels import density, regression, routes, update
-from jaxgauss.kernels.products import matmul
+from jaxgauss.kernels import routes
+from jaxgauss.kernels.algebra.products import matmul
+from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.updates import regression, update
 
 
 class Posterior(NamedTuple):

@@ -10,7 +10,8 @@ from jax import Array
 from jaxgauss import checks
 from jaxgauss.covariances import check_dense
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.kernels import density, shards
+from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.engine import shards
 
 
 def logpdf(x: Any, mean: Any, cov: Any, allow_singular: bool | None = False) -> Array:

@@ -14,7 +14,7 @@ from jaxgauss import checks
 from jaxgauss.distributions import batch, limits
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import routes
-from jaxgauss.kernels.products import matmul
+from jaxgauss.kernels.algebra.products import matmul
 
 
 @jax.tree_util.register_dataclass

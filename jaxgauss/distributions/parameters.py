@@ -13,7 +13,9 @@ from jaxgauss import checks
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic, LowRank, check_dense
 from jaxgauss.covariances.diagonal import standard_deviation
 from jaxgauss.distributions.batch import align, deepen
-from jaxgauss.kernels import factor, rules, shards
+from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.factors import factor
 
 _NOT_FINITE = "holds NaN or infinity"
 

@@ -12,8 +12,9 @@ from jaxgauss.estimators.factor_analysis import factor_analysis
 from jaxgauss.estimators.options import Options
 from jaxgauss.estimators.result import Fit
 from jaxgauss.estimators.summary import Summary
-from jaxgauss.kernels import density, rules
-from jaxgauss.kernels.rules import safe_root
+from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra.rules import safe_root
+from jaxgauss.kernels.densities import density
 from jaxgauss.status import Status
 
 

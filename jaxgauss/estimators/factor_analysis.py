@@ -7,10 +7,11 @@ from jax import Array
 
 from jaxgauss.covariances import LowRank
 from jaxgauss.estimators.iteration import Outcome, fixed_point, largest
-from jaxgauss.kernels import rules, spectrum
-from jaxgauss.kernels.products import matmul
-from jaxgauss.kernels.rules import safe_root
-from jaxgauss.kernels.scatter import row_factor
+from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra.products import matmul
+from jaxgauss.kernels.algebra.rules import safe_root
+from jaxgauss.kernels.factors import spectrum
+from jaxgauss.kernels.moments.scatter import row_factor
 
 
 def _best_loadings(rank: int, log_noise: Array, root: Array) -> tuple[Array, Array, Array]:

@@ -18,11 +18,11 @@ from jaxgauss.estimators.missing import fit_incomplete
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.estimators.summary import Summary
-from jaxgauss.kernels import shards
-from jaxgauss.kernels.groups import Groups
-from jaxgauss.kernels.rows import weighted
-from jaxgauss.kernels.rules import safe_root
-from jaxgauss.kernels.shards import Axes
+from jaxgauss.kernels.algebra.rules import safe_root
+from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.engine.shards import Axes
+from jaxgauss.kernels.moments.groups import Groups
+from jaxgauss.kernels.moments.rows import weighted
 
 
 def fit(

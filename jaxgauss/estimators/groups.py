@@ -15,7 +15,8 @@ from jaxgauss.estimators.inputs import Data
 from jaxgauss.estimators.missing import fit_incomplete
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
-from jaxgauss.kernels import groups, shards
+from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.moments import groups
 
 _FACTORIZE = "pandas.factorize(keys) turns any keys into labels 0, 1, 2, ..."
 _SPARSE = 2**20

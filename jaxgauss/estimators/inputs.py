@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks, host
-from jaxgauss.kernels import shards
-from jaxgauss.kernels.shards import Axes, WithRows
+from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.engine.shards import Axes, WithRows
 
 
 class Data(NamedTuple):

@@ -14,10 +14,13 @@ from jaxgauss.estimators.estimate import judged, pooled
 from jaxgauss.estimators.iteration import fixed_point, largest
 from jaxgauss.estimators.options import Options
 from jaxgauss.estimators.result import Fit
-from jaxgauss.kernels import density, factor, masked, rules
-from jaxgauss.kernels.groups import Groups
-from jaxgauss.kernels.products import matmul
-from jaxgauss.kernels.rules import safe_root
+from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra.products import matmul
+from jaxgauss.kernels.algebra.rules import safe_root
+from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.factors import factor
+from jaxgauss.kernels.moments.groups import Groups
+from jaxgauss.kernels.updates import masked
 from jaxgauss.status import Status
 
 

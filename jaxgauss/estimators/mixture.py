@@ -18,11 +18,11 @@ from jaxgauss.estimators import inputs, iteration, mixture_start, summary
 from jaxgauss.estimators.estimate import first_cause, pooled, too_fine
 from jaxgauss.estimators.inputs import Data
 from jaxgauss.estimators.mixture_step import Form, Parameters, Rows, expect, step
-from jaxgauss.estimators.options import spread_parameters, tolerance
+from jaxgauss.estimators.options import mixture_parameters, tolerance
 from jaxgauss.estimators.result import Fit, reported
-from jaxgauss.kernels import shards
-from jaxgauss.kernels.density import HALF_LOG_TWO_PI
-from jaxgauss.kernels.partition import are_plain
+from jaxgauss.kernels.densities.density import HALF_LOG_TWO_PI
+from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.engine.partition import are_plain
 from jaxgauss.status import Status
 
 _bars: list[Any] = []
@@ -211,9 +211,7 @@ def _fit(data: Data, init: Any, added: Any, *, plan: _Plan, axes: shards.Axes) -
         lambda a: jnp.where(jnp.expand_dims(failed, range(1, a.ndim)), jnp.nan, a),
         (_in_units(form, found, centre[:, None], scale[:, None]), likelihood),
     )
-    size = x.shape[2]
-    spreads = spread_parameters(covariance, size) * (1 if covariance == "tied" else count)
-    parameters = spreads + count * (size + 1) - 1
+    parameters = mixture_parameters(covariance, count, x.shape[2])
     fit = Fit(
         model, first_cause(causes), total, likelihood, outcome.iterations, 0 * total, parameters
     )

@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxgauss.covariances.base import embed_diagonal
 from jaxgauss.distributions.mixture import Mixture
 from jaxgauss.estimators.mixture_step import Form, Parameters, Rows, expect, floor, maximise
-from jaxgauss.kernels import factor, shards
-from jaxgauss.kernels.shards import Axes
+from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.engine.shards import Axes
+from jaxgauss.kernels.factors import factor
 
 _LLOYD_STEPS = 4
 _SHARPNESS = 1e4

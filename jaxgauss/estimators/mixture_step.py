@@ -7,9 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss.covariances.base import embed_diagonal
-from jaxgauss.kernels import density, factor, responsibility, rules, shards
-from jaxgauss.kernels.em_blocks import Model, Sums
-from jaxgauss.kernels.products import matmul
+from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra.products import matmul
+from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.factors import factor
+from jaxgauss.kernels.mixtures import responsibility
+from jaxgauss.kernels.mixtures.em_blocks import Model, Sums
 
 
 class Parameters(NamedTuple):

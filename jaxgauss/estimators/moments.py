@@ -14,7 +14,7 @@ from jaxgauss.estimators.estimate import estimate
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.estimators.summary import Summary
-from jaxgauss.kernels import shards
+from jaxgauss.kernels.engine import shards
 
 
 @jax.tree_util.register_dataclass

@@ -52,6 +52,12 @@ def spread_parameters(covariance: str, size: int, rank: int = 0) -> int:
     )
 
 
+def mixture_parameters(covariance: str, count: int, size: int) -> int:
+    """The free parameters of a mixture of `count` components."""
+    spreads = spread_parameters(covariance, size) * (1 if covariance == "tied" else count)
+    return spreads + count * (size + 1) - 1
+
+
 def number(name: str, value: Any, dtype: np.dtype, most: float = np.inf) -> Array:
     array = checks.as_array(name, value)
     if array.ndim or not (checks.is_traced(array) or 0 <= float(array) <= most):

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic
-from jaxgauss.kernels import factor, ridge, rules
-from jaxgauss.kernels.rules import safe_root
+from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra.rules import safe_root
+from jaxgauss.kernels.factors import factor, ridge
 
 
 def mean_variance(root: Array, count: Array) -> Array:

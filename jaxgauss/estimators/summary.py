@@ -10,10 +10,11 @@ from jax import Array
 
 from jaxgauss.distributions.batch import deepen, spread, where
 from jaxgauss.estimators.inputs import padded
-from jaxgauss.kernels import rules, shards
-from jaxgauss.kernels.merge import two_sum, widened
-from jaxgauss.kernels.rules import safe_root
-from jaxgauss.kernels.scatter import Scatter, scatter
+from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra.rules import safe_root
+from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.moments.merge import two_sum, widened
+from jaxgauss.kernels.moments.scatter import Scatter, scatter
 
 
 class Summary(NamedTuple):

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxgauss import checks
 from jaxgauss.distributions.mixture import Mixture
+from jaxgauss.estimators.options import mixture_parameters
 from jaxgauss.sklearn import layout, start
 from jaxgauss.sklearn.run import Rule, Run, Table, climb
 from jaxgauss.status import FitWarning
@@ -147,13 +148,15 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def bic(self, X: Any, sample_weight: Any = None) -> float:
         """The Bayesian information criterion on `X`. Lower is better."""
         likelihood, count = self._likelihood(X, sample_weight)
-        free = layout.free_parameters(self.covariance_type, *self.means_.shape)
-        return float(free * np.log(count) - 2 * likelihood)
+        return float(self._n_parameters() * np.log(count) - 2 * likelihood)
 
     def aic(self, X: Any, sample_weight: Any = None) -> float:
         """Akaike's information criterion on `X`. Lower is better."""
         likelihood, _ = self._likelihood(X, sample_weight)
-        return 2 * layout.free_parameters(self.covariance_type, *self.means_.shape) - 2 * likelihood
+        return 2 * self._n_parameters() - 2 * likelihood
+
+    def _n_parameters(self) -> int:
+        return mixture_parameters(layout.STRUCTURES[self.covariance_type], *self.means_.shape)
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Rows (n_samples, p) and the component of each, in the order of the components."""

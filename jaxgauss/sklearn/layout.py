@@ -16,12 +16,6 @@ def shape(kind: str, count: int, size: int) -> tuple[int, ...]:
     return {**dense, "diag": (count, size), "spherical": (count,)}[kind]
 
 
-def free_parameters(kind: str, count: int, size: int) -> int:
-    entries = int(np.prod(shape(kind, count, size)))
-    spreads = entries * (size + 1) // (2 * size) if kind in DENSE else entries
-    return spreads + count * (size + 1) - 1
-
-
 def _inverse(lower: np.ndarray) -> np.ndarray:
     eye = np.eye(lower.shape[-1], dtype=lower.dtype)
     flat = [solve_triangular(one, eye, lower=True) for one in lower.reshape(-1, *eye.shape)]

@@ -1,0 +1,1 @@
+"""Linear algebra on a tile, with the batch on the last axis."""

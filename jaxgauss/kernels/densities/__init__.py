@@ -1,0 +1,1 @@
+"""Scoring, whitening and drawing points."""

@@ -1,0 +1,1 @@
+"""From one Gaussian to another."""

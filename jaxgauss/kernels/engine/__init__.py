@@ -1,0 +1,1 @@
+"""Running a kernel over a batch: tiles, derivatives, cores and shards."""

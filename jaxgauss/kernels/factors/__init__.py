@@ -1,0 +1,1 @@
+"""From covariances and square roots to canonical factors, and back."""

@@ -1,0 +1,158 @@
+"""Canonical factors from covariances, precisions and triangles, and the matrices back again.
+
+An invalid matrix gives a factor that is NaN throughout.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgauss.kernels import routes
+from jaxgauss.kernels.algebra import blocks, lanes, rules
+from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
+from jaxgauss.kernels.algebra.products import flipped, outer, product, triangle
+from jaxgauss.kernels.algebra.repair import repaired
+from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.routes import Route
+
+
+def pivoted_columns(matrix: Array) -> tuple[Array, Array]:
+    """A square root, not triangular, of a matrix that may be singular, and whether it fits.
+
+    Eliminating in the given order magnifies rounding until a singular matrix looks indefinite.
+    Taking the largest remaining share of variance first does not.
+    """
+    spread = lax.sqrt(lanes.diagonal(matrix))
+    scale = spread[:, None] * spread[None]
+    matrix = rules.symmetrised(matrix, blocks.transpose(matrix), scale)
+    noise = rules.rounding(matrix) * len(matrix) ** 0.5
+
+    def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
+        shares = lanes.diagonal(rest)
+        row = jnp.take_along_axis(rest, shares.argmax(0)[None, None], axis=0)[0]
+        pivot = shares.max(0, keepdims=True)
+        row = jnp.where(pivot > noise, row * lax.rsqrt(pivot), 0)
+        return rest - row[:, None] * row[None], row
+
+    correlation = jnp.where(matrix == 0, 0, matrix / scale)
+    rest, columns = lax.scan(eliminate, correlation, length=len(matrix))
+    fits = (abs(rest) <= 16 * noise).all((0, 1), keepdims=True)
+    return blocks.transpose(columns) * spread[:, None], fits
+
+
+def _pivoted(route: Route, matrix: Array) -> Array:
+    rows, fits = pivoted_columns(matrix)
+    lower = blocks.square_root(route.for_repairs(), rows, 2 * blocks.dependence_floor(rows))
+    return jnp.where(fits, lower, jnp.nan)
+
+
+def _semidefinite(route: Route, matrix: Array) -> Array:
+    lower = blocks.cholesky(route, matrix, check=True)
+    # Closer to singular than this, a pivot that should be zero can pass for a real one.
+    clear = blocks.kept_digits(route, lower, lanes.diagonal(matrix), 0.01 / rules.rounding(lower))
+    return repaired(lower, ~clear, partial(_pivoted, route), (matrix,), axis=-1)
+
+
+def _of_covariance(route: Route, cov: Array) -> Array:
+    return from_lanes(route, _semidefinite(route, to_lanes(route, cov)))
+
+
+def _of_precision(route: Route, precision: Array) -> Array:
+    # Factorising in reverse order gives Λ = U Uᵀ with U upper triangular, so U⁻ᵀ is the factor.
+    mirrored = blocks.cholesky(route, to_lanes(route, precision)[::-1, ::-1], check=True)
+    lower = blocks.mirrored(blocks.inverse(route, mirrored))
+    return from_lanes(route, lower + 0 * mirrored[-1:, -1:])
+
+
+def _of_triangle(route: Route, triangle: Array) -> Array:
+    below = jnp.tri(triangle.shape[-1], dtype=bool)[None]
+    valid = jnp.where(below, jnp.isfinite(triangle), triangle == 0).all((1, 2), keepdims=True)
+    pivots = lax.stop_gradient(triangle).diagonal(0, 1, 2)[:, None]
+    lower = jnp.where(below, triangle, 0) * jnp.where(pivots < 0, -1, 1).astype(triangle.dtype)
+    stray = ((pivots == 0) & (lower != 0)).any((1, 2), keepdims=True)
+
+    def rotate(lower: Array) -> Array:
+        rows = to_lanes(route, lower)
+        canonical = blocks.square_root(route.for_repairs(), rows, blocks.dependence_floor(rows))
+        return jnp.where(stray, from_lanes(route, canonical), lower)
+
+    return jnp.where(valid, lax.cond(stray.any(), rotate, lambda a: a, lower), jnp.nan)
+
+
+def _covariance(route: Route, lower: Array) -> Array:
+    route = route.batch_first()
+    return from_lanes(route, outer(route, to_lanes(route, lower)))
+
+
+def _covariance_rule(route: Route, _: Any, lower: Any, moved: Any, **__: Any) -> list[Array]:
+    route = route.batch_first()
+    half = product(route, to_lanes(route, *moved), flipped(to_lanes(route, *lower)))
+    half = from_lanes(route, half)
+    return [half + half.mT]
+
+
+def _precision(route: Route, lower: Array) -> Array:
+    whitener = blocks.inverse(route, to_lanes(route, lower))
+    # A singular factor gives NaN throughout.
+    return from_lanes(route, outer(route, flipped(triangle(whitener))) + 0 * whitener[-1:, :1])
+
+
+def _inverse(route: Route, lower: Array) -> Array:
+    return from_lanes(route, blocks.inverse(route, to_lanes(route, lower)))
+
+
+def _square_kernel(route: Route, matrix: Array, *, function: Any) -> list[Array]:
+    return [function(route, matrix)]
+
+
+def _square(function: Any, matrix: Array, **options: Any) -> Array:
+    shape = matrix.shape[-2:]
+    return run(_square_kernel, [matrix], [], [shape], size=shape[0], function=function, **options)[
+        0
+    ]
+
+
+def _of_covariance_rule(route: Route, results: Any, _: Any, moved: Any, **__: Any) -> list[Array]:
+    return _tangent_kernel(route, *results, *moved)
+
+
+def _of_precision_rule(route: Route, results: Any, _: Any, moved: Any, **__: Any) -> list[Array]:
+    # dΣ = -Σ dΛ Σ, so L⁻¹ dΣ L⁻ᵀ = -Lᵀ dΛ L.
+    lower, tangent = to_lanes(route, *results), to_lanes(route, *moved)
+    whitened = blocks.sandwich(route, flipped(triangle(lower)), -tangent)
+    return [from_lanes(route, blocks.factor_tangent(route, lower, whitened))]
+
+
+of_covariance = partial(_square, _of_covariance, tangent=_of_covariance_rule)
+of_precision = partial(_square, _of_precision, tangent=_of_precision_rule)
+of_triangle = partial(_square, _of_triangle)
+covariance = partial(_square, _covariance, tangent=_covariance_rule, streams=0)
+precision = partial(_square, _precision)
+inverse = partial(_square, _inverse)
+
+
+def variance(root: Array) -> Array:
+    """The diagonal of root rootᵀ. XLA is slow to reduce a short last axis."""
+    if root.shape[-1] > routes.SCALAR_POINT_SIZE:
+        return (root**2).sum(-1)
+    return rules.total(column**2 for column in rules.rows(root, root.ndim - 1))
+
+
+def _tangent_kernel(route: Route, lower: Array, tangent: Array) -> list[Array]:
+    moved = blocks.covariance_tangent(route, to_lanes(route, lower), to_lanes(route, tangent))
+    return [from_lanes(route, moved)]
+
+
+@jax.custom_jvp
+def known(lower: Array, cov: Array) -> Array:
+    """`lower`, a factor of `cov` found by other means, with the derivative that `cov` gives it."""
+    return lower
+
+
+@known.defjvp
+def _known_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    lower, shape = known(*primals), primals[0].shape[-2:]
+    return lower, run(_tangent_kernel, [lower, tangents[1]], [], [shape], size=shape[0])[0]

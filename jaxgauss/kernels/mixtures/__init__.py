@@ -1,0 +1,1 @@
+"""EM's pass over the rows."""

@@ -1,0 +1,1 @@
+"""Images, conditionals and posteriors."""

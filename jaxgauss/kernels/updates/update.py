@@ -1,0 +1,139 @@
+"""Images, conditionals and posteriors: each stacks square roots and triangularises them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from jaxgauss.kernels.algebra import blocks, rules
+from jaxgauss.kernels.algebra.layout import fenced, from_lanes, points_to_lanes, to_lanes
+from jaxgauss.kernels.algebra.products import product, triangle
+from jaxgauss.kernels.factors import roots
+from jaxgauss.kernels.factors.roots import Stack
+from jaxgauss.kernels.routes import Arithmetic, Route
+from jaxgauss.kernels.updates import observe
+from jaxgauss.kernels.updates.observe import Joint
+
+
+def _take(a: Array, indices: Sequence[int], axis: int = 0) -> Array:
+    step = indices[1] - indices[0] if len(indices) > 1 else 1
+    if step > 0 and tuple(indices) == tuple(range(indices[0], indices[-1] + 1, step)):
+        return lax.slice_in_dim(a, indices[0], indices[-1] + 1, step, axis)
+    return jnp.take(a, np.array(indices), axis, mode="clip")
+
+
+def subset_floor(route: Route, rows: Array, pivots: Array) -> Array:
+    """Rows of a definite factor are independent, however little is left of them."""
+    singular = ~rules.every_row(pivots != 0)
+    rows = lax.stop_gradient(rows)
+    return lax.cond(
+        singular.any(),
+        lambda: jnp.where(singular[None], blocks.dependence_floor(rows), 0),
+        lambda: jnp.zeros_like(rows[:, 0]),
+    )
+
+
+def _joint_floor(route: Route, joint: Joint) -> Array:
+    assert joint.seen_by_hidden is not None
+    rows = jnp.concatenate([joint.seen, joint.seen_by_hidden], axis=1)
+    pivots = [blocks.pivots(route, a) for a in (joint.seen, joint.hidden)]
+    return subset_floor(route, rows, jnp.concatenate(pivots))
+
+
+def _pose_condition(
+    route: Route, lower: Array, mean: Array, values: Array, *, given: tuple[int, ...]
+) -> Any:
+    lower, mean = to_lanes(route, lower), points_to_lanes(route, mean)
+    values = _take(points_to_lanes(route, values), tuple(np.argsort(given).tolist()))
+    given, rest = tuple(sorted(given)), tuple(sorted(set(range(len(lower))) - set(given)))
+    seen, hidden = _take(lower, given), _take(lower, rest)
+    joint = Joint(
+        _take(seen, given, axis=1),
+        _take(seen, rest, axis=1) if rest[0] < given[-1] else None,
+        _take(hidden, given, axis=1) if given[0] < rest[-1] else None,
+        _take(hidden, rest, axis=1),
+    )
+    floor = Partial(partial(_joint_floor, route), joint)
+    return (joint, values - _take(mean, given), _take(mean, rest)), floor
+
+
+def condition(lower: Array, mean: Array, values: Array, given: tuple[int, ...]) -> list[Array]:
+    """The factor and mean of the other coordinates, when those in `given` equal `values`."""
+    rest, points = lower.shape[-1] - len(given), [mean, values]
+    return list(
+        observe.of_batch(_pose_condition, [lower], points, rest, evidence=False, given=given)
+    )
+
+
+def _marginal_stack(route: Route, lower: Array, *, kept: tuple[int, ...]) -> Stack:
+    rows = to_lanes(route, _take(lower, kept, axis=1)[..., : max(kept) + 1])
+    return Stack(None, rows, subset_floor(route, rows, lower.diagonal(0, 1, 2).T))
+
+
+def marginal(lower: Array, kept: tuple[int, ...]) -> Array:
+    """The factor of the coordinates in `kept`, in that order."""
+    count = len(kept)
+    if kept == tuple(range(count)):
+        return lower[..., :count, :count]
+    return roots.of_batch(_marginal_stack, [lower], count, kept=kept)
+
+
+def _row_peaks(route: Route, a: Array) -> Array:
+    if route.arithmetic is Arithmetic.LIBRARY:
+        return abs(from_lanes(route, a)).max(2).T
+    return fenced(rules.row_peak(a, axis=1))
+
+
+def _image_floor(route: Route, matrix: Array, lower: Array, noise: Array | None = None) -> Array:
+    """For the rows of [N, A L] that have no noise, the size at which only rounding is left."""
+    matrix, lower, noise = lax.stop_gradient((matrix, lower, noise))
+
+    def of_terms() -> Array:
+        # Cancellation within A L leaves an error of the size of its terms, not of the result.
+        peaks = _row_peaks(route, matrix * _row_peaks(route, lower)[None])
+        return blocks.dependence_floor(peaks[:, None])
+
+    if noise is None:
+        return of_terms()
+    exact = blocks.pivots(route, noise) == 0
+    return lax.cond(
+        exact.any(),
+        lambda: jnp.where(exact, jnp.maximum(of_terms(), blocks.dependence_floor(noise)), 0),
+        lambda: jnp.zeros(exact.shape, noise.dtype),
+    )
+
+
+def _image_stack(route: Route, *tiles: Array) -> Stack:
+    matrix, lower, *noise = (to_lanes(route, a) for a in tiles)
+    floor = _image_floor(route, matrix, lower, *noise)
+    return Stack(noise[0] if noise else None, product(route, matrix, triangle(lower)), floor)
+
+
+def predict(matrix: Array, lower: Array, *noise: Array) -> Array:
+    """The factor of A y + e, from those of y and, if there is one, of e."""
+    return roots.of_batch(_image_stack, [matrix, lower, *noise], matrix.shape[-2])
+
+
+def _pose_posterior(
+    route: Route, matrix: Array, lower: Array, noise: Array, mean: Array, z: Array, offset: Array
+) -> Any:
+    matrix, lower, noise = (to_lanes(route, a) for a in (matrix, lower, noise))
+    mean = points_to_lanes(route, mean)
+    image = product(route, matrix, triangle(lower))
+    floor = Partial(partial(_image_floor, route), matrix, lower, noise)
+    residual = points_to_lanes(route, z - offset) - product(route, matrix, mean)
+    return (Joint(noise, image, None, lower), residual, mean), floor
+
+
+def posterior(
+    matrix: Array, lower: Array, noise: Array, mean: Array, z: Array, offset: Array
+) -> tuple[Array, Array, Array, Array]:
+    """The factor and mean of y given z = A y + offset + e, and z's distance and log-determinant."""
+    root, mean, distance, volume = observe.of_batch(
+        _pose_posterior, [matrix, lower, noise], [mean, z, offset], lower.shape[-1], evidence=True
+    )
+    return root, mean, distance[..., 0], volume[..., 0, 0]
