@@ -72,6 +72,11 @@ def test_a_fused_loop_of_odd_length_scores_its_last_problems(rng):
     operations.conform("logpdf", "full", operations.problem(rng, (count,), 2, dtype=np.float32))
 
 
+def test_a_long_draw_has_the_numbers_of_a_plain_one(rng):
+    count = routes.UNSHARED_LOOP + 1
+    operations.conform("sample", "full", operations.problem(rng, (count,), 3, dtype=np.float32))
+
+
 @pytest.mark.parametrize("kind", [np.float64, np.float32, np.int16])
 def test_one_long_strided_host_array(rng, kind):
     x = (100 * rng.standard_normal((2, 2**19 + 3)) + 1000).astype(kind).T

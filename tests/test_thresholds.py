@@ -3,7 +3,10 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
+import mpmath
 import numpy as np
+import oracle
 import pytest
 from operations import conform, expected, ours, problem
 
@@ -53,7 +56,33 @@ def test_blocks_of_rows(rng, rows, structure):
 
 @pytest.mark.parametrize("size", sides(routes.JACOBI_SIZE))
 def test_principal_axes(rng, size):
-    conform("principal_axes", "full", problem(rng, (3,), size, dtype=np.float32))
+    conform("principal_axes", "full", problem(rng, (9,), size, dtype=np.float32))
+
+
+@pytest.mark.parametrize("size", [4, 11])
+def test_principal_variances_in_very_different_units(rng, size):
+    cov = problem(rng, (4,), size)["cov"]
+    lower = (np.linalg.cholesky(cov) * 10 ** rng.uniform(-6, 6, (4, size, 1))).astype(np.float32)
+    variances, axes = map(np.asarray, jg.Gaussian.from_cholesky(0, lower).principal_axes())
+    with mpmath.workdps(60):
+        exact = [list(mpmath.svd_r(mpmath.matrix(a.tolist()), compute_uv=False)) for a in lower]
+    np.testing.assert_allclose(variances, np.array(exact, float) ** 2, rtol=1e-5)
+    np.testing.assert_allclose(axes.mT @ axes, np.tile(np.eye(size), (4, 1, 1)), atol=1e-5)
+
+
+def test_principal_axes_do_not_depend_on_their_neighbours(rng):
+    lower = np.linalg.cholesky(problem(rng, (9,), 7)["cov"]).astype(np.float32)
+    mixed = lower.copy()
+    mixed[1], mixed[2, :, 3], mixed[3] = np.eye(7), 0, np.nan
+    find = jax.jit(lambda lower: jg.Gaussian.from_cholesky(0, lower).principal_axes())
+    for a, b in zip(find(lower), find(mixed), strict=True):
+        np.testing.assert_array_equal(a[4:], b[4:])
+        assert np.isnan(b[3]).all()
+    variances, axes = (np.asarray(a[1:3], float) for a in find(mixed))
+    np.testing.assert_allclose(axes.mT @ axes, np.tile(np.eye(7), (2, 1, 1)), atol=1e-5)
+    np.testing.assert_allclose(
+        axes * variances[:, None] @ axes.mT, mixed[1:3] @ mixed[1:3].mT, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -67,23 +96,37 @@ def test_fused_loops(rng, name, size):
     conform(name, "full", problem(rng, (9,), size, dtype=np.float32))
 
 
-@pytest.mark.parametrize("rows", sides(routes.SHORT_DATASET))
+@pytest.mark.parametrize("rows", sides(routes.SHORT_NUMBERS[False] // 5))
 def test_short_datasets(rng, rows):
-    conform("fit", "full", problem(rng, (9,), 3, rows=rows, dtype=np.float32))
+    arrays = problem(rng, (9,), 5, rows=rows, dtype=np.float32)
+    conform("fit", "full", arrays)
+    weights = rng.integers(0, 3, (9, rows))
+    x = np.where(weights[..., None] == 0, np.nan, arrays["data"])
+    g = jg.fit(x, weights=weights).model
+    repeated = (
+        oracle.moments(np.repeat(a, w, 0).astype(float)) for a, w in zip(x, weights, strict=True)
+    )
+    oracle.assert_close((g.mean, g.cov), tuple(map(np.array, zip(*repeated, strict=True))), 200)
 
 
 SQUARING = ["properties", "marginal", "affine", "predict", "observed", "impute"]
+SEVERAL_PANELS = 2 * routes.PANEL + 3
 
 
+@pytest.mark.parametrize("size", [*sides(routes.SQUARED_SIZE - 1), SEVERAL_PANELS, 66])
 @pytest.mark.parametrize("name", SQUARING)
-def test_large_roots_by_squaring(rng, name):
-    conform(name, "full", problem(rng, (9,), 2 * routes.SQUARED_SIZE + 1, dtype=np.float32))
+def test_roots_by_squaring(rng, name, size):
+    conform(
+        name, "full", problem(rng, (9,), size, seen=size // 2 + 2 * (size > 4), dtype=np.float32)
+    )
 
 
-@pytest.mark.parametrize("name", SQUARING[1:])
-def test_derivatives_of_large_roots(rng, x64, name):
-    arrays, step = problem(rng, (2,), 2 * routes.SQUARED_SIZE), 1e-6
-    direction = problem(rng, (2,), 2 * routes.SQUARED_SIZE)
+@pytest.mark.parametrize(
+    "name", [*SQUARING, "from_precision", "log_prob", "condition", "posterior", "principal_axes"]
+)
+def test_derivatives_over_several_panels(rng, x64, name):
+    arrays, direction = (problem(rng, (9,), SEVERAL_PANELS, seen=9) for _ in range(2))
+    step = 1e-6
 
     def total(method, t):
         moved = jax.tree.map(lambda a, b: a + t * b, arrays, direction)
@@ -93,9 +136,27 @@ def test_derivatives_of_large_roots(rng, x64, name):
     np.testing.assert_allclose(jax.jit(jax.grad(partial(total, ours)))(0.0), slope, rtol=1e-6)
 
 
+@pytest.mark.parametrize("size", [2, 9])
+def test_gradient_over_several_spans_of_points(rng, x64, monkeypatch, size):
+    monkeypatch.setattr(routes, "point_span", lambda row_bytes: 100)
+    cov, x = oracle.covariances(rng, (), size), rng.standard_normal((341, size))
+    weights, pull = rng.standard_normal(len(x)), oracle.solve(cov, x)
+    weights[250], x[250] = 0, np.nan
+
+    def total(x, mean, cov):
+        return jnp.where(weights == 0, 0, weights * jg.logpdf(x, mean, cov)).sum()
+
+    scaled = weights[:, None] * pull
+    by_cov = 0.5 * (scaled.T @ pull - weights.sum() * np.linalg.inv(cov))
+    found = jax.jit(jax.grad(total, (0, 1, 2)))(x, np.zeros(size), cov)
+    oracle.assert_close(found, (-scaled, scaled.sum(0), by_cov), 2000)
+    curvature = jax.jit(jax.jacrev(jax.grad(total, 1), 1))(x, np.zeros(size), cov)
+    oracle.assert_close(curvature, -weights.sum() * np.linalg.inv(cov), 2000)
+
+
+@pytest.mark.parametrize("size", [routes.SQUARED_SIZE + 1, SEVERAL_PANELS])
 @pytest.mark.parametrize("pivot", [1e-4, 0])
-def test_large_roots_keep_a_small_pivot_beside_easy_neighbours(rng, pivot):
-    size = routes.SQUARED_SIZE + 2
+def test_squared_roots_keep_a_small_pivot_beside_easy_neighbours(rng, pivot, size):
     lower = np.tile(np.eye(size, dtype=np.float32), (9, 1, 1))
     lower[4, -1, -2:] = 1, pivot
     g, wanted = jg.Gaussian.from_cholesky(0, lower), np.where(np.arange(9) == 4, pivot, 1)

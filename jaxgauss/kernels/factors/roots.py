@@ -49,7 +49,9 @@ def factor(route: Route, stack: Stack) -> Array:
     if head is not None:
         square += blocks.diagonal(head**2) if head.ndim == 2 else outer(route, triangle(head))
     lower = blocks.cholesky(route, square)
-    sound = blocks.kept_digits(route, lower, blocks.pivots(route, square))
+    # Rotating a few rows costs little more, so they are allowed to lose less.
+    limit = min(16 * len(rows), routes.LOST_UNITS)
+    sound = blocks.kept_digits(route, lower, blocks.pivots(route, square), limit)
     sound &= rules.every_row(blocks.pivots(route, lower) > 16 * floor)
     return repaired(lower, ~sound, partial(_rotated, route.for_repairs()), (stack,), axis=-1)
 
