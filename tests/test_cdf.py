@@ -110,6 +110,7 @@ def factor_problems(rng, size, noise, level, count=COUNT):
 
 @pytest.mark.parametrize("noise", [0.9, 0.3, 0.05, 1e-4])
 @pytest.mark.parametrize("level", [0.5, 2, 3.7])
+@pytest.mark.exhaustive
 def test_more_dimensions_within_the_tolerance(rng, dtype, noise, level):
     size = 10
     lower, low, high, expected = factor_problems(rng, size, noise, level)

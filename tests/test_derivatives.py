@@ -100,10 +100,12 @@ def test_first_on_each_route(route, rng, name):
         ("fit", SECOND[1:2]),
     ],
 )
+@pytest.mark.exhaustive
 def test_second(rng, name, modes):
     check(modes, *along_a_line(rng, name, "full", problem(rng, (2,), 2, rows=routes.MANY_POINTS)))
 
 
+@pytest.mark.exhaustive
 def test_second_under_scan_vmap_and_checkpoint(rng):
     ours, dense = along_a_line(rng, "logpdf", "full", problem(rng, (2,), 2))
     scales = np.array([[1.0, -0.5], [0.3, 0.7]])

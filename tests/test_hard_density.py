@@ -162,6 +162,7 @@ def test_exact_and_noisy_observations_of_a_singular_prior(rng, seen):
     oracle.assert_close((g.mean, g.cov, evidence), expected)
 
 
+@pytest.mark.exhaustive
 def test_a_million_observations_of_ten_unknowns(rng):
     matrix = rng.standard_normal((10**6, 10), np.float32) + 1
     z = matrix @ np.arange(10, dtype=np.float32) + rng.standard_normal(10**6, np.float32)

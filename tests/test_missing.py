@@ -85,6 +85,7 @@ def test_stopping_early_is_reported(rng):
         assert jg.fit(holey(rng, (), 20, 2), missing="em", max_iter=2).iterations == 2
 
 
+@pytest.mark.exhaustive
 def test_gradient_through_the_converged_estimate(x64, rng):
     x, line, mix = holey(rng, (), 20, 2), rng.standard_normal((20, 2)), rng.standard_normal((3, 2))
 

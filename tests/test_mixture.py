@@ -166,6 +166,7 @@ def test_a_tight_cluster_is_left_alone(rng, key, covariance, size):
     assert_allclose(fit.model.components.variance.min(0), np.float64(tight).var(0), rtol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_each_dataset_of_a_ragged_batch_converges_as_it_would_alone(rng, key, capsys):
     x, weights = np.float32(clusters(rng, (40,), 120, 2, 2, gap=4)), rng.integers(0, 3, (40, 120))
     x[weights == 0] = np.nan
@@ -185,6 +186,7 @@ def test_restarts_prefer_a_fit_that_has_not_collapsed(rng, key):
 
 
 @pytest.mark.parametrize("covariance", ["full", "isotropic"])
+@pytest.mark.exhaustive
 def test_gradients_against_finite_differences(x64, rng, key, covariance):
     x, line, mix = clusters(rng, (), 60, 2, 2), rng.standard_normal((60, 3)), rng.standard_normal(2)
 

@@ -56,6 +56,7 @@ def test_a_zero_weight_removes_nan_from_values_and_gradients(fit):
 
 @pytest.mark.parametrize("name", ["weights", "groups", "moments"])
 @pytest.mark.parametrize("covariance", ["full", "isotropic"])
+@pytest.mark.exhaustive
 def test_gradients_in_data_and_weights(x64, rng, name, covariance):
     point = rng.standard_normal((9, 2)), rng.uniform(1, 2, 9)
     line, mix = [rng.standard_normal(a.shape) for a in point], rng.standard_normal((3, 2))
@@ -105,6 +106,7 @@ def test_a_ragged_batch(rng):
     assert_array_equal(bad.status[3:], [Status.NON_FINITE, Status.OK])
 
 
+@pytest.mark.exhaustive
 def test_very_uneven_groups(rng):
     labels = rng.permutation(np.concatenate([np.full(10**6, 7), np.arange(5 * 10**5) // 5, [-1]]))
     x = np.float32(rng.integers(0, 9, (len(labels), 3)) / 10 + labels[:, None] % 100)
@@ -118,6 +120,7 @@ def test_very_uneven_groups(rng):
         )
 
 
+@pytest.mark.exhaustive
 def test_groups_need_no_memory_for_each_row_s_products():
     shapes = jax.ShapeDtypeStruct((10**6, 32), np.float32), jax.ShapeDtypeStruct((10**6,), np.int32)
     compiled = jax.jit(jg.fit_groups, static_argnums=2).lower(*shapes, 100).compile()
@@ -179,6 +182,7 @@ def test_merging_collinear_pieces(rng):
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.exhaustive
 def test_a_billion_rows_merged_one_piece_at_a_time(rng, covariance):
     x = np.float32(rng.standard_normal((100, 10_001, 2)) @ [[1, 1], [0, 0.1]] + 1000)
     pieces = Moments.from_data(x, covariance=covariance)
@@ -193,6 +197,7 @@ def test_a_billion_rows_merged_one_piece_at_a_time(rng, covariance):
 
 
 @pytest.mark.parametrize("covariance", STRUCTURES[:2])
+@pytest.mark.exhaustive
 def test_a_stream_of_frames_compiles_once(rng, compilations, capsys, covariance):
     x = rng.standard_normal((700_000, 4)) + 50
     x[5, 1] = np.nan

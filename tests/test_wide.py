@@ -47,6 +47,7 @@ def test_factor_analysis_reaches_the_likelihood_of_scikit_learn(rng, rows, size)
     )
 
 
+@pytest.mark.exhaustive
 def test_factor_analysis_converges_where_a_noise_variance_goes_to_zero(rng):
     # One factor cannot give these correlations, and fits best as the first column itself.
     cov = np.array([[1, 0.8, 0.7], [0.8, 1, 0.4], [0.7, 0.4, 1]])
@@ -76,6 +77,7 @@ def test_low_rank_whitens_and_samples(rng):
     assert_allclose(np.vstack([mean, cov]), np.vstack(parts(g)), atol=0.08)
 
 
+@pytest.mark.exhaustive
 def test_low_rank_without_noise_in_some_coordinates(rng):
     loadings, x = rng.standard_normal((4, 2)), rng.standard_normal(4)
     variance = np.array([[0, 1, 0, 2], [0, 0, 0, 1], [1, 1, 1, 1]])
@@ -125,6 +127,7 @@ def test_the_density_on_a_line():
     assert_allclose(values, [stats.norm.logpdf(1), -np.inf], rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_singular_densities_agree_with_scipy(rng, dtype):
     root, mean = rng.standard_normal((50, 5, 3)), rng.standard_normal((50, 5))
     on = mean + oracle.times(root, rng.standard_normal((50, 3)))

@@ -48,7 +48,7 @@ UNROLLED_SUM = 64
 ROLLED_SUM, ROLLED_ENTRIES = range(25, 513), 256
 """The lengths of a product's sum that a CPU takes in a loop, for results of up to that size."""
 UNROLLED_PRODUCT = {"matrix": 24, "flipped": 12, "vector": 32}
-"""The longest sum at which a CPU writes out a product with the batch first, by its right side."""
+"""The longest sum at which a product with the batch first is written out, by its right side."""
 MANY_POINTS = 32
 """From this many points per Gaussian, or twice a small order, the factor is inverted."""
 SCALAR_POINT_SIZE = 8

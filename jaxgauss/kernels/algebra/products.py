@@ -105,9 +105,10 @@ def _oriented(a: Array, form: Form) -> Array:
 def _batch_first(route: Route, a: Array, b: Array, forms: tuple[Form, Form]) -> Array:
     (rows, inner), columns = a.shape[1:], b.shape[2]
     kind = "vector" if columns == 1 else "flipped" if forms[1].flipped else "matrix"
-    if route.tiled and 0 < inner <= routes.UNROLLED_PRODUCT[kind]:
+    if 0 < inner <= routes.UNROLLED_PRODUCT[kind]:
         # Written out, the product is one loop on all cores, vectorised along the rows of b.
-        return row_major(rules.total(a[:, :, k : k + 1] * b[:, k : k + 1] for k in range(inner)))
+        whole = rules.total(a[:, :, k : k + 1] * b[:, k : k + 1] for k in range(inner))
+        return row_major(whole) if route.tiled else whole
     if kind == "flipped" and not forms[0].flipped and rows * columns < inner:
         return cross_products(a, b.mT, b)
     return matmul(a, b)

@@ -9,10 +9,20 @@ from jax import Array, lax
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra.layout import row_major
+from jaxgauss.kernels.routes import Route
 
 Values = TypeVar("Values")
 
 _ROUNDS = 8
+
+
+def where_needed(route: Route, needed: Array, compute: Callable[[], Array], zero: Array) -> Array:
+    """`compute()` where it is `needed`, which is rare. A GPU would lose more by waiting to know."""
+
+    def selected() -> Array:
+        return jnp.where(needed, compute(), zero)
+
+    return lax.cond(needed.any(), selected, lambda: zero) if route.tiled else selected()
 
 
 def repaired(

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra.repair import where_needed
 from jaxgauss.kernels.engine.spans import window
 from jaxgauss.kernels.engine.tiling import Result
 from jaxgauss.kernels.routes import Route
@@ -118,15 +119,15 @@ class Pullback:
         zeros = [jnp.zeros(result.tile_shape(lanes, count), dtype) for result in self.inputs]
         pulled = jax.vjp(evaluate, *zeros)[1](list(cotangents))
         # A failed problem that the caller masked out must not put 0 * NaN into shared parameters.
-        masked = _all_zero([c.reshape(lanes, -1) for c in cotangents])[:, None, None]
+        masked = _all_zero(route, [c.reshape(lanes, -1) for c in cotangents])[:, None, None]
         return [jnp.where(masked & jnp.isnan(a), 0, a) for a in pulled]
 
 
-def _all_zero(arrays: Sequence[Array]) -> Array:
+def _all_zero(route: Route, arrays: Sequence[Array]) -> Array:
     """For each lane. The first entries nearly always show that the rest need not be read."""
 
     def within(part: slice) -> Array:
         return rules.total(abs(a[:, part]).sum(1) for a in arrays) == 0
 
     likely = within(slice(1))
-    return lax.cond(likely.any(), lambda: within(slice(None)), lambda: likely)
+    return where_needed(route, likely, partial(within, slice(None)), jnp.zeros_like(likely))

@@ -14,7 +14,7 @@ from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
 from jaxgauss.kernels.algebra.products import outer, triangle
 from jaxgauss.kernels.algebra.repair import repaired
 from jaxgauss.kernels.engine.primitive import run
-from jaxgauss.kernels.routes import Route
+from jaxgauss.kernels.routes import Arithmetic, Route
 
 
 class Stack(NamedTuple):
@@ -43,7 +43,7 @@ def _rotated(route: Route, stack: Stack) -> Array:
 def factor(route: Route, stack: Stack) -> Array:
     """The canonical factor."""
     head, rows, floor = stack
-    if len(rows) < routes.SQUARED_SIZE:
+    if len(rows) < routes.SQUARED_SIZE or route.arithmetic is Arithmetic.SCALAR:
         return _rotated(route, stack)
     square = outer(route, rows)
     if head is not None:

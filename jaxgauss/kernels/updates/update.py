@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from jaxgauss.kernels.algebra import blocks, rules
 from jaxgauss.kernels.algebra.layout import fenced, from_lanes, points_to_lanes, to_lanes
 from jaxgauss.kernels.algebra.products import product, triangle
+from jaxgauss.kernels.algebra.repair import where_needed
 from jaxgauss.kernels.factors import roots
 from jaxgauss.kernels.factors.roots import Stack
 from jaxgauss.kernels.routes import Arithmetic, Route
@@ -28,13 +29,9 @@ def _take(a: Array, indices: Sequence[int], axis: int = 0) -> Array:
 
 def subset_floor(route: Route, rows: Array, pivots: Array) -> Array:
     """Rows of a definite factor are independent, however little is left of them."""
-    singular = ~rules.every_row(pivots != 0)
-    rows = lax.stop_gradient(rows)
-    return lax.cond(
-        singular.any(),
-        lambda: jnp.where(singular[None], blocks.dependence_floor(rows), 0),
-        lambda: jnp.zeros_like(rows[:, 0]),
-    )
+    singular, rows = ~rules.every_row(pivots != 0), lax.stop_gradient(rows)
+    floor = partial(blocks.dependence_floor, rows)
+    return where_needed(route, singular[None], floor, jnp.zeros_like(rows[:, 0]))
 
 
 def _joint_floor(route: Route, joint: Joint) -> Array:
@@ -85,26 +82,24 @@ def marginal(lower: Array, kept: tuple[int, ...]) -> Array:
 def _row_peaks(route: Route, a: Array) -> Array:
     if route.arithmetic is Arithmetic.LIBRARY:
         return abs(from_lanes(route, a)).max(2).T
-    return fenced(rules.row_peak(a, axis=1))
+    peaks = rules.row_peak(a, axis=1)
+    return fenced(peaks) if route.arithmetic is Arithmetic.LANES else peaks
 
 
 def _image_floor(route: Route, matrix: Array, lower: Array, noise: Array | None = None) -> Array:
     """For the rows of [N, A L] that have no noise, the size at which only rounding is left."""
     matrix, lower, noise = lax.stop_gradient((matrix, lower, noise))
 
-    def of_terms() -> Array:
+    def floor() -> Array:
         # Cancellation within A L leaves an error of the size of its terms, not of the result.
         peaks = _row_peaks(route, matrix * _row_peaks(route, lower)[None])
+        peaks = peaks if noise is None else jnp.maximum(peaks, _row_peaks(route, noise))
         return blocks.dependence_floor(peaks[:, None])
 
     if noise is None:
-        return of_terms()
-    exact = blocks.pivots(route, noise) == 0
-    return lax.cond(
-        exact.any(),
-        lambda: jnp.where(exact, jnp.maximum(of_terms(), blocks.dependence_floor(noise)), 0),
-        lambda: jnp.zeros(exact.shape, noise.dtype),
-    )
+        return floor()
+    pivots = blocks.pivots(route, noise)
+    return where_needed(route, pivots == 0, floor, jnp.zeros_like(pivots))
 
 
 def _image_stack(route: Route, *tiles: Array) -> Stack:
