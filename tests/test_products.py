@@ -13,7 +13,7 @@ FORMS = [Form(*flags) for flags in itertools.product([False, True], repeat=2)]
 pytestmark = pytest.mark.exhaustive
 
 
-@pytest.mark.parametrize("size", [1, 11, routes.ROLLED_SUM.start + 2])
+@pytest.mark.parametrize("size", [1, 11, 27])
 @pytest.mark.parametrize("name", ["lanes", "library"])
 def test_every_form_and_its_transpose(rng, x64, name, size):
     route, lower = routes.named(name, "cpu"), np.tri(size)[..., None]

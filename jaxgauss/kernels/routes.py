@@ -9,11 +9,13 @@ import jax
 
 from jaxgauss.host import CORES
 
+_RECENT = jax.__version_info__ >= (0, 12)
+
 LEAST_SPLIT, PIECE_BYTES = 2**20, (2**21, 2**24)
 """From this many numbers, a direct call on a CPU runs in pieces, of a size in that range."""
 FRESH_BYTES = 2**25
 """From this size the C library maps fresh pages for every allocation."""
-FUSED_STEPS = 1000 if jax.__version_info__ >= (0, 12) else 125
+FUSED_STEPS = 1000 if _RECENT else 125
 """Up to this p³, or the like, XLA makes one loop over all cores of a kernel with one result."""
 UNSHARED_LOOP = 512
 """XLA keeps such a loop on one core if it has fewer problems than this."""
@@ -45,15 +47,17 @@ NARROW_SOLVE = 8
 """Up to this many right-hand sides, a solve is not blocked."""
 UNROLLED_SUM = 64
 """The longest sum over lanes that is written out term by term."""
-ROLLED_SUM, ROLLED_ENTRIES = range(25, 513), 256
-"""The lengths of a product's sum that a CPU takes in a loop, for results of up to that size."""
+LONG_SUM, SMALL_PRODUCT = 512 if _RECENT else 128, 256
+"""A CPU takes a sum of up to that length in the lanes, if the product has so few entries."""
+ROLLED_SUM = 25 if _RECENT else math.inf
+"""From this length it does so in a loop, which older compilers do not vectorise."""
 UNROLLED_PRODUCT = {"matrix": 24, "flipped": 12, "vector": 32}
 """The longest sum at which a product with the batch first is written out, by its right side."""
 MANY_POINTS = 32
 """From this many points per Gaussian, or twice a small order, the factor is inverted."""
 SCALAR_POINT_SIZE = 8
 """The largest order at which that product is written out entry by entry."""
-SUMMED_GRAM_SIZE = 16
+SUMMED_GRAM_SIZE = 16 if jax.__version_info__ >= (0, 11) else 0
 """The largest order at which a Gram matrix is a sum of products and not a matrix product."""
 BLOCK_ROWS = 2048
 """Rows in one running sum. Longer datasets are summed in blocks, which keeps float32 accurate."""
@@ -167,10 +171,6 @@ def fuses(steps: int, platform: str) -> bool:
     return steps <= max(SCALAR_SIZE[platform] ** 3, FUSED_STEPS)
 
 
-def rolls(entries: int, inner: int) -> bool:
-    return inner in ROLLED_SUM and entries <= ROLLED_ENTRIES
-
-
 def are_many(count: int, size: int) -> bool:
     """Whether `count` points for each Gaussian are scored by multiplying with the inverse."""
     return count >= (min(2 * size, MANY_POINTS) if size <= SCALAR_POINT_SIZE else MANY_POINTS)
@@ -178,7 +178,9 @@ def are_many(count: int, size: int) -> bool:
 
 def is_short(count: int, size: int) -> bool:
     """Whether datasets of `count` rows are summed with the batch in the lanes."""
-    return 1 < size <= LANES_PRODUCT_SIZE and count * size <= SHORT_NUMBERS[alone.value]
+    return 1 < size <= LANES_PRODUCT_SIZE and count <= min(
+        SHORT_NUMBERS[alone.value] // size, LONG_SUM
+    )
 
 
 def _lanes(size: int, numbers: int, itemsize: int) -> int:

@@ -123,8 +123,13 @@ def cross_products(left: Array, right: Array, rows: Array) -> Array:
 
 def _multiply(*arrays: Array, route: Route, forms: tuple[Form, Form]) -> Array:
     (rows, inner, _), (_, columns, _) = (a.shape for a in map(_oriented, arrays, forms))
-    rolled = route.tiled and routes.rolls(rows * columns, inner)
-    if route.arithmetic is Arithmetic.LIBRARY or not (rolled or 0 < inner <= routes.UNROLLED_SUM):
+    small = (
+        route.tiled
+        and route.arithmetic is Arithmetic.LANES
+        and rows * columns <= routes.SMALL_PRODUCT
+    )
+    longest = routes.LONG_SUM if small else routes.UNROLLED_SUM
+    if route.arithmetic is Arithmetic.LIBRARY or not 0 < inner <= longest:
         route = route.batch_first()
         stored = (from_lanes(route, a) for a in arrays)
         stored = map(fenced, stored) if route.tiled else stored
@@ -134,7 +139,9 @@ def _multiply(*arrays: Array, route: Route, forms: tuple[Form, Form]) -> Array:
         return rules.total(terms(*map(_oriented, arrays, forms)))
     # Each operand is read many times, so XLA must not recompute it on the way in.
     a, b = map(fenced, arrays)
-    return _rolled(a, b, forms) if rolled else _in_lanes(forms, *map(_oriented, (a, b), forms))
+    if small and inner >= routes.ROLLED_SUM:
+        return _rolled(a, b, forms)
+    return _in_lanes(forms, *map(_oriented, (a, b), forms))
 
 
 def _type(a: Any, b: Any, *, route: Route, forms: tuple[Form, Form]) -> Any:
