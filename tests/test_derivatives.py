@@ -136,6 +136,11 @@ def test_a_shared_covariance_has_a_gradient_for_each_point_and_one_for_all(rng, 
     oracle.assert_close(gradient(x), (pull.sum(0), each.sum(0)))
 
 
+def test_no_points_give_a_gradient_of_zero():
+    gradient = jax.grad(lambda cov: jg.logpdf(np.zeros((0, 2)), np.zeros(2), cov).sum())(np.eye(2))
+    np.testing.assert_array_equal(gradient, np.zeros((2, 2)))
+
+
 def test_hessian_in_the_point_is_minus_the_precision(rng):
     cov = oracle.covariances(rng, (), 3)
     hessian = jax.hessian(jg.Gaussian.from_cov(np.zeros(3), cov).log_prob)(np.ones(3))

@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance
-from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.densities import density, maps
 from jaxgauss.kernels.factors import factor
 from jaxgauss.kernels.updates import masked, update
 
@@ -26,10 +26,10 @@ class Full(Covariance):
         return density.whiten(self.lower, x, mean)
 
     def unwhiten(self, white: Array, mean: Array) -> Array:
-        return density.affine(self.lower, white, mean)
+        return maps.affine(self.lower, white, mean)
 
     def log_determinant(self) -> Array:
-        return density.volume(self.lower)
+        return factor.volume(self.lower)
 
     def variance(self) -> Array:
         return factor.variance(self.lower)

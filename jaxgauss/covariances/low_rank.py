@@ -12,8 +12,8 @@ from jaxgauss.covariances.base import Covariance, check_dense, embed_diagonal
 from jaxgauss.covariances.diagonal import Diagonal
 from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.densities import density, low_rank
-from jaxgauss.kernels.densities.density import times
+from jaxgauss.kernels.densities import density, low_rank, maps
+from jaxgauss.kernels.densities.maps import times
 from jaxgauss.kernels.factors import factor, ridge
 from jaxgauss.kernels.moments.scatter import row_factor
 from jaxgauss.kernels.updates import regression, update
@@ -61,14 +61,14 @@ class LowRank(Covariance):
             matmul(scaled, factor.inverse(a).mT) for a in (core + self._identity(), core)
         )
         white = Diagonal(self.scale).whiten(x, mean)
-        return density.affine(-left, times(right.mT, white), white)
+        return maps.affine(-left, times(right.mT, white), white)
 
     def sources(self, size: int) -> int:
         return size + self.loadings.shape[-1]
 
     def unwhiten(self, white: Array, mean: Array) -> Array:
         own, common = jnp.split(white, [mean.shape[-1]], axis=-1)
-        return density.affine(self.loadings, common, mean + self.scale * own)
+        return maps.affine(self.loadings, common, mean + self.scale * own)
 
     def log_determinant(self) -> Array:
         return self._terms(0 * self.scale, 0 * self.scale)[1]

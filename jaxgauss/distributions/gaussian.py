@@ -14,7 +14,7 @@ from jax import Array
 from jaxgauss import checks
 from jaxgauss.covariances import Covariance, Full, check_dense
 from jaxgauss.distributions import batch, limits, parameters, saving
-from jaxgauss.kernels.densities import density, noise
+from jaxgauss.kernels.densities import density, maps, noise
 
 
 class PrincipalAxes(NamedTuple):
@@ -287,7 +287,7 @@ def _entropy(gaussian: Gaussian) -> Array:
 @batch.program(None, 2, 1)
 def _affine(gaussian: Gaussian, matrix: Array, offset: Array) -> Gaussian:
     offset = jnp.broadcast_to(offset, (*offset.shape[:-1], matrix.shape[-2]))
-    mean = density.affine(matrix, gaussian.mean, offset)
+    mean = maps.affine(matrix, gaussian.mean, offset)
     return Gaussian(mean, Full(gaussian.structure.image(matrix)))
 
 

@@ -15,7 +15,7 @@ from jaxgauss.distributions import batch
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.densities import density, maps
 from jaxgauss.kernels.updates import regression, update
 
 
@@ -92,7 +92,7 @@ class LinearGaussian:
 
 @batch.program(None, 2, None)
 def _predict(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
-    mean = density.affine(matrix, prior.mean, noise.mean)
+    mean = maps.affine(matrix, prior.mean, noise.mean)
     if isinstance(prior.structure, Full) or prior.dim <= noise.dim:
         lower = prior.structure.factor()
     else:
@@ -107,7 +107,7 @@ def _joint(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
     # [[L, 0], [A L, N]] is triangular as it stands.
     top = jnp.pad(lower, [(0, 0)] * (lower.ndim - 1) + [(0, noise.dim)])
     bottom = jnp.concatenate([batch.spread(a, shared) for a in (matmul(matrix, lower), own)], -1)
-    mean = density.affine(matrix, prior.mean, noise.mean)
+    mean = maps.affine(matrix, prior.mean, noise.mean)
     return Gaussian(
         jnp.concatenate([batch.spread(prior.mean, mean.shape[:-1]), mean], -1),
         Full(jnp.concatenate([batch.spread(top, shared), bottom], -2)),

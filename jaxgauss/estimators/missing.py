@@ -17,7 +17,7 @@ from jaxgauss.estimators.result import Fit
 from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.algebra.products import matmul
 from jaxgauss.kernels.algebra.rules import safe_root
-from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.densities import density, maps
 from jaxgauss.kernels.factors import factor
 from jaxgauss.kernels.moments.groups import Groups
 from jaxgauss.kernels.updates import masked
@@ -64,7 +64,7 @@ def _step(known: bool, parameters: Any, data: Any, active: Array | None) -> tupl
     first = 0 * first if known else first
     change = factor.of_covariance(second - first[:, :, None] * first[:, None])
     gauge = largest((first, change - embed_diagonal(jnp.ones_like(first))))
-    moved = mean + density.times(lower, first), matmul(lower, change)
+    moved = mean + maps.times(lower, first), matmul(lower, change)
     # The likelihood has no maximum if the covariance keeps shrinking towards a singular one.
     definite = (moved[1].diagonal(0, 1, 2) > 4 * rules.rounding(mean)).all(1)
     return moved, jnp.where(definite, gauge, jnp.nan)

@@ -9,7 +9,7 @@ from jax import Array
 from jaxgauss.covariances.base import embed_diagonal
 from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.densities import maps
 from jaxgauss.kernels.engine import shards
 from jaxgauss.kernels.factors import factor
 from jaxgauss.kernels.mixtures import responsibility
@@ -96,8 +96,8 @@ def maximise(form: Form, now: Parameters, sums: Sums) -> tuple[Parameters, Array
         if form.covariance == "tied":
             spread = (weights[..., None, None] * spread).sum(1, keepdims=True)
         root, change = responsibility.updated_factor(now.root, inverse, spread, least.max(-1))
-        means = now.means + density.times(now.root, first)
-        step, change = density.times(inverse, means - now.means), change - eye[:, :1]
+        means = now.means + maps.times(now.root, first)
+        step, change = maps.times(inverse, means - now.means), change - eye[:, :1]
         free = ~(now.at_floor() & (root.diagonal(0, 2, 3) < 2 * floor(mass)))
         change = jnp.where(free[..., None] & free[..., None, :], change**2, 0).sum(-1)
     else:

@@ -56,7 +56,7 @@ UNROLLED_PRODUCT = {"matrix": 24, "flipped": 12, "vector": 32}
 MANY_POINTS = 32
 """From this many points per Gaussian, or twice a small order, the factor is inverted."""
 SCALAR_POINT_SIZE = 8
-"""The largest order at which that product is written out entry by entry."""
+"""The largest order at which work on each point is written out entry by entry."""
 SUMMED_GRAM_SIZE = 16 if jax.__version_info__ >= (0, 11) else 0
 """The largest order at which a Gram matrix is a sum of products and not a matrix product."""
 BLOCK_ROWS = 2048
@@ -176,11 +176,16 @@ def are_many(count: int, size: int) -> bool:
     return count >= (min(2 * size, MANY_POINTS) if size <= SCALAR_POINT_SIZE else MANY_POINTS)
 
 
+def informs(route: Route, seen: int, hidden: int) -> bool:
+    """Whether an update tries the information form, which is slower to compile in the lanes."""
+    many = seen >= INFORMATION_COUNT and 4 * seen >= hidden
+    return many or route.arithmetic is Arithmetic.LIBRARY
+
+
 def is_short(count: int, size: int) -> bool:
     """Whether datasets of `count` rows are summed with the batch in the lanes."""
-    return 1 < size <= LANES_PRODUCT_SIZE and count <= min(
-        SHORT_NUMBERS[alone.value] // size, LONG_SUM
-    )
+    longest = min(SHORT_NUMBERS[alone.value] // size, LONG_SUM)
+    return 1 < size <= LANES_PRODUCT_SIZE and count <= longest
 
 
 def _lanes(size: int, numbers: int, itemsize: int) -> int:

@@ -37,7 +37,7 @@ def identity(like: Array) -> Array:
     return jnp.broadcast_to(jnp.eye(len(like), dtype=like.dtype)[..., None], like.shape)
 
 
-def diagonal(entries: Array) -> Array:
+def on_diagonal(entries: Array) -> Array:
     """The matrix with `entries` (p, lanes) on its diagonal."""
     return jnp.where(jnp.eye(len(entries), dtype=bool)[..., None], entries[None], 0)
 
@@ -54,6 +54,14 @@ def _pivots_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array
     # The transpose of a strided slice is a pad that XLA does not vectorise.
     eye = jnp.eye(len(*tangents), dtype=bool)[..., None]
     return pivots(route, *primals), jnp.where(eye, tangents[0], 0).sum(1)
+
+
+def squares(route: Route, a: Array) -> Array:
+    """The sum of the squares in each lane."""
+    if route.arithmetic is Arithmetic.LIBRARY:
+        # XLA sums over one axis of a stored array several times faster.
+        return (fenced(from_lanes(route, a)).reshape(a.shape[2], -1) ** 2).sum(1)
+    return rules.row_sum(rules.row_sum(a * a))
 
 
 def solve(route: Route, lower: Array, right: Array) -> Array:
@@ -77,17 +85,8 @@ def divide(route: Route, lower: Array, right: Array) -> Array:
 def _divide_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # From L X = B: dX = L⁻¹ (dB - dL X).
     value, whitener = divide(route, *primals), triangle(inverse(route, primals[0]))
-    return value, product(
-        route, whitener, tangents[1] - product(route, tangents[0], triangle(value))
-    )
-
-
-def squares(route: Route, a: Array) -> Array:
-    """The sum of the squares in each lane."""
-    if route.arithmetic is Arithmetic.LIBRARY:
-        # XLA sums over one axis of a stored array several times faster.
-        return (fenced(from_lanes(route, a)).reshape(a.shape[2], -1) ** 2).sum(1)
-    return rules.row_sum(rules.row_sum(a * a))
+    moved = tangents[1] - product(route, tangents[0], triangle(value))
+    return value, product(route, whitener, moved)
 
 
 def _backward(forward: Callable[[Array, Array], Array], lower: Array, right: Array) -> Array:

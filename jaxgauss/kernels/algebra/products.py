@@ -57,14 +57,17 @@ def outer(route: Route, a: Array | Marked) -> Array:
 
 
 def terms(a: Array, b: Array) -> list[Array]:
-    """The product's terms. A longer sum than a panel's would run out of registers."""
+    """The outer products that add up to a b."""
     return [
         lax.slice_in_dim(a, k, k + 1, axis=1) * lax.slice_in_dim(b, k, k + 1) for k in range(len(b))
     ]
 
 
 def _in_lanes(forms: tuple[Form, Form], a: Array, b: Array) -> Array:
-    """Panel by panel, in the order in which the part that a triangle reaches grows."""
+    """Panel by panel, since a longer sum would run out of registers.
+
+    A triangle's panel reaches only some rows or columns. The order makes that part grow.
+    """
     rising = forms[0].flipped, not forms[1].flipped
     forward = rising[0] if forms[0].triangular else rising[1]
     cuts = [form.triangular and own == forward for form, own in zip(forms, rising, strict=True)]
@@ -123,11 +126,8 @@ def cross_products(left: Array, right: Array, rows: Array) -> Array:
 
 def _multiply(*arrays: Array, route: Route, forms: tuple[Form, Form]) -> Array:
     (rows, inner, _), (_, columns, _) = (a.shape for a in map(_oriented, arrays, forms))
-    small = (
-        route.tiled
-        and route.arithmetic is Arithmetic.LANES
-        and rows * columns <= routes.SMALL_PRODUCT
-    )
+    small = route.tiled and route.arithmetic is Arithmetic.LANES
+    small &= rows * columns <= routes.SMALL_PRODUCT
     longest = routes.LONG_SUM if small else routes.UNROLLED_SUM
     if route.arithmetic is Arithmetic.LIBRARY or not 0 < inner <= longest:
         route = route.batch_first()

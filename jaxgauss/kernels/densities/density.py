@@ -23,6 +23,7 @@ from jaxgauss.kernels.algebra.products import flipped, matmul, outer, product, t
 from jaxgauss.kernels.algebra.scalar import Entries
 from jaxgauss.kernels.engine.fused import Fused, evenly
 from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.factors.factor import volume_entries
 from jaxgauss.kernels.routes import Route
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -46,10 +47,6 @@ def explained(distance: Array, x: Array, mean: Array) -> Array:
         return overflowed(distance, abs(x - mean).sum(-1))
 
     return lax.cond(jnp.isnan(distance.sum()), explain, lambda: distance)
-
-
-def _volume_entries(lower: Entries) -> Array:
-    return 2 * rules.total(jnp.log(row[i]) for i, row in enumerate(lower))
 
 
 def log_determinant(route: Route, lower: Array) -> Array:
@@ -129,7 +126,7 @@ def _distance_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array])
 
 
 def log_prob_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
-    return normal_log_density(_distance_entries(lower, x, mean), _volume_entries(lower), len(x))
+    return normal_log_density(_distance_entries(lower, x, mean), volume_entries(lower), len(x))
 
 
 def _logpdf_entries(cov: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
@@ -192,16 +189,6 @@ def _whiten_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Ar
     return [jnp.where(_definite(route, lower), white, jnp.nan)]
 
 
-def _affine_kernel(route: Route, matrix: Array, x: Array, offset: Array) -> list[Array]:
-    if x.shape[1] >= routes.MANY_POINTS or (
-        x.shape[2] > routes.SCALAR_POINT_SIZE and x.shape[1] > 1
-    ):
-        return [matmul(x, matrix.mT) + offset]
-    route = route.batch_first()
-    image = product(route, to_lanes(route, matrix), points_to_lanes(route, x))
-    return [points_from_lanes(route, image) + offset]
-
-
 def _per_point(kernel: Any, fused: Fused, matrix: Array, x: Array, mean: Array) -> Array:
     size = matrix.shape[-1]
     return run(
@@ -230,22 +217,6 @@ def distance(lower: Array, x: Array, mean: Array) -> Array:
     return _per_point(_distance_kernel, fused, lower, x, mean)
 
 
-def _volume_kernel(route: Route, lower: Array) -> list[Array]:
-    return [2 * jnp.log(lower.diagonal(0, 1, 2)).sum(1)[:, None, None]]
-
-
-def _volume_rule(route: Route, _: Any, lower: Any, moved: Any) -> list[Array]:
-    live = jnp.eye(lower[0].shape[1], dtype=bool)[None] & (lower[0] != 0)
-    return [(moved[0] * jnp.where(live, 2 / rules.nonzero(lower[0]), 0)).sum((1, 2), keepdims=True)]
-
-
-def volume(lower: Array) -> Array:
-    """ln det Σ, from its factor. A pivot of zero has a slope of zero."""
-    fused = Fused(_volume_entries, 4 * lower.shape[-1] ** 2)
-    options = {"size": 1, "streams": 0, "fused": fused, "tangent": _volume_rule}
-    return run(_volume_kernel, [lower], [], [(1, 1)], **options)[0][..., 0, 0]
-
-
 def _total_kernel(route: Route, lower: Array, columns: Array) -> list[Array]:
     white = blocks.solve(route, to_lanes(route, lower), to_lanes(route, columns))
     return [blocks.squares(route, white)[:, None, None]]
@@ -259,13 +230,3 @@ def total_distance(lower: Array, columns: Array) -> Array:
 def whiten(lower: Array, x: Array, mean: Array) -> Array:
     size = lower.shape[-1]
     return run(_whiten_kernel, [lower], [x, mean], [(size,)], size=size)[0]
-
-
-def affine(matrix: Array, x: Array, offset: Array) -> Array:
-    """matrix x + offset, with no copy of a shared matrix."""
-    shape = matrix.shape[-2:]
-    return run(_affine_kernel, [matrix], [x, offset], [shape[:1]], size=max(shape), streams=0)[0]
-
-
-def times(matrix: Array, x: Array) -> Array:
-    return affine(matrix, x, jnp.zeros(matrix.shape[-2], x.dtype))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.densities import density
+from jaxgauss.kernels.densities import density, maps
 from jaxgauss.kernels.moments.scatter import row_factor
 
 
@@ -41,4 +41,4 @@ def log_prob(lower: Array, x: Array, mean: Array) -> Array:
     )
     volume = 2 * rules.logarithm(pivots).sum(-1)
     value = density.normal_log_density((free**2).sum(-1), volume, size)
-    return restricted(value, fixed, x, mean, density.times(abs(lower), abs(free)), white)
+    return restricted(value, fixed, x, mean, maps.times(abs(lower), abs(free)), white)

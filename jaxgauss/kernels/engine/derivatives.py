@@ -71,8 +71,8 @@ class Pullback:
     """Of the other operands."""
 
     def __call__(self, route: Route, *tiles: Array) -> Sequence[Array]:
-        count = tiles[-1].shape[1]
-        span = routes.point_span(len(tiles[0]) * max(a[0, 0].nbytes for a in tiles))
+        (lanes, count, _), width = tiles[-1].shape, max(a.shape[2] for a in tiles)
+        span = routes.point_span(lanes * width * tiles[0].dtype.itemsize)
         if route.tiled and count > 2 * span and all(out.per_point for out in self.outputs):
             return self._in_spans(route, tiles, span)
         return self._whole(route, tiles)

@@ -1,4 +1,4 @@
-"""Canonical factors from covariances, precisions and triangles, and the matrices back again.
+"""Canonical factors from covariances, precisions and triangles, and what follows from them.
 
 An invalid matrix gives a factor that is NaN throughout.
 """
@@ -15,6 +15,8 @@ from jaxgauss.kernels.algebra import blocks, lanes, rules
 from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
 from jaxgauss.kernels.algebra.products import flipped, outer, product, triangle
 from jaxgauss.kernels.algebra.repair import repaired
+from jaxgauss.kernels.algebra.scalar import Entries
+from jaxgauss.kernels.engine.fused import Fused
 from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.routes import Route
 
@@ -67,11 +69,11 @@ def _of_precision(route: Route, precision: Array) -> Array:
     return from_lanes(route, lower + 0 * mirrored[-1:, -1:])
 
 
-def _of_triangle(route: Route, triangle: Array) -> Array:
-    below = jnp.tri(triangle.shape[-1], dtype=bool)[None]
-    valid = jnp.where(below, jnp.isfinite(triangle), triangle == 0).all((1, 2), keepdims=True)
-    pivots = lax.stop_gradient(triangle).diagonal(0, 1, 2)[:, None]
-    lower = jnp.where(below, triangle, 0) * jnp.where(pivots < 0, -1, 1).astype(triangle.dtype)
+def _of_triangle(route: Route, given: Array) -> Array:
+    below = jnp.tri(given.shape[-1], dtype=bool)[None]
+    valid = jnp.where(below, jnp.isfinite(given), given == 0).all((1, 2), keepdims=True)
+    pivots = lax.stop_gradient(given).diagonal(0, 1, 2)[:, None]
+    lower = jnp.where(below, given, 0) * jnp.where(pivots < 0, -1, 1).astype(given.dtype)
     stray = ((pivots == 0) & (lower != 0)).any((1, 2), keepdims=True)
 
     def rotate(lower: Array) -> Array:
@@ -110,9 +112,8 @@ def _square_kernel(route: Route, matrix: Array, *, function: Any) -> list[Array]
 
 def _square(function: Any, matrix: Array, **options: Any) -> Array:
     shape = matrix.shape[-2:]
-    return run(_square_kernel, [matrix], [], [shape], size=shape[0], function=function, **options)[
-        0
-    ]
+    options |= {"size": shape[0], "function": function}
+    return run(_square_kernel, [matrix], [], [shape], **options)[0]
 
 
 def _of_covariance_rule(route: Route, results: Any, _: Any, moved: Any, **__: Any) -> list[Array]:
@@ -139,6 +140,26 @@ def variance(root: Array) -> Array:
     if root.shape[-1] > routes.SCALAR_POINT_SIZE:
         return (root**2).sum(-1)
     return rules.total(column**2 for column in rules.rows(root, root.ndim - 1))
+
+
+def volume_entries(lower: Entries) -> Array:
+    return 2 * rules.total(jnp.log(row[i]) for i, row in enumerate(lower))
+
+
+def _volume_kernel(route: Route, lower: Array) -> list[Array]:
+    return [2 * jnp.log(lower.diagonal(0, 1, 2)).sum(1)[:, None, None]]
+
+
+def _volume_rule(route: Route, _: Any, lower: Any, moved: Any) -> list[Array]:
+    live = jnp.eye(lower[0].shape[1], dtype=bool)[None] & (lower[0] != 0)
+    return [(moved[0] * jnp.where(live, 2 / rules.nonzero(lower[0]), 0)).sum((1, 2), keepdims=True)]
+
+
+def volume(lower: Array) -> Array:
+    """ln det Σ, from its factor. A pivot of zero has a slope of zero."""
+    fused = Fused(volume_entries, 4 * lower.shape[-1] ** 2)
+    options = {"size": 1, "streams": 0, "fused": fused, "tangent": _volume_rule}
+    return run(_volume_kernel, [lower], [], [(1, 1)], **options)[0][..., 0, 0]
 
 
 def _tangent_kernel(route: Route, lower: Array, tangent: Array) -> list[Array]:

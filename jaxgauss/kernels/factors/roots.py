@@ -35,7 +35,7 @@ def _rotated(route: Route, stack: Stack) -> Array:
     head, rows, floor = stack
     if head is None:
         return blocks.square_root(route, rows, floor)
-    head = blocks.diagonal(head) if head.ndim == 2 else head
+    head = blocks.on_diagonal(head) if head.ndim == 2 else head
     return blocks.triangularise(route, jnp.concatenate([head, rows], axis=1), floor)
 
 
@@ -47,7 +47,7 @@ def factor(route: Route, stack: Stack) -> Array:
         return _rotated(route, stack)
     square = outer(route, rows)
     if head is not None:
-        square += blocks.diagonal(head**2) if head.ndim == 2 else outer(route, triangle(head))
+        square += blocks.on_diagonal(head**2) if head.ndim == 2 else outer(route, triangle(head))
     lower = blocks.cholesky(route, square)
     # Rotating a few rows costs little more, so they are allowed to lose less.
     limit = min(16 * len(rows), routes.LOST_UNITS)

@@ -95,10 +95,10 @@ def _rewhitened(route: Route, kind: Kind, rows: Rows, rough: Array) -> Array:
 
 def _start(route: Route, kind: Kind, x: Array, weights: Array | None) -> tuple[Array, Rows]:
     """A shift near the mean, and the rows less that shift."""
-    zero, scale = (
-        jnp.zeros_like(x[:, :1]),
-        None if weights is None else fenced(lax.sqrt(weights.ravel())).reshape(weights.shape),
-    )
+    zero, scale = jnp.zeros_like(x[:, :1]), None if weights is None else lax.sqrt(weights)
+    if weights is not None and route.tiled:
+        # A last axis of length 1 is not vectorised.
+        scale = fenced(lax.sqrt(weights.ravel())).reshape(weights.shape)
     shift = fenced(rough_mean(x, weights)) if kind.centred else zero
     if route.tiled and x.nbytes <= routes.TILE_BYTES:
         # The tile is copied out of the batch in any case, so the shift comes free.

@@ -55,7 +55,7 @@ def _rotated(route: Route, lower: Array, seen: Array, residual: Array) -> tuple[
 def _missing_precision(route: Route, whitener: Array, seen: Array) -> tuple[Array, Array]:
     """The whitener's columns for what is missing, and their products, with 1 for the rest."""
     free = whitener * (1 - seen)
-    return free, outer(route, flipped(free)) + blocks.diagonal(seen[0])
+    return free, outer(route, flipped(free)) + blocks.on_diagonal(seen[0])
 
 
 def _informed(route: Route, lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from jaxgauss.kernels.densities.density import log_determinant, overflowed
 from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.factors import roots
 from jaxgauss.kernels.factors.roots import Stack
-from jaxgauss.kernels.routes import Arithmetic, Route
+from jaxgauss.kernels.routes import Route
 
 Floor = Partial
 """Gives the `floor` of `blocks.triangularise`. It is called only if there are rotations to do."""
@@ -53,10 +53,8 @@ def rotate(route: Route, joint: Joint, floor: Floor, residual: Array) -> Update:
     """
     seen, above, gain, lower = joint
     if above is not None:
-        whole, count = (
-            blocks.triangularise(route, jnp.concatenate(_rows(joint)), floor()),
-            len(seen),
-        )
+        whole = blocks.triangularise(route, jnp.concatenate(_rows(joint)), floor())
+        count = len(seen)
         seen, gain, lower = whole[:count, :count], whole[count:, :count], whole[count:, count:]
     assert gain is not None
     white = blocks.solve(route, blocks.with_unit_pivots(seen), residual)
@@ -90,9 +88,8 @@ def _inform(route: Route, joint: Joint, floor: Floor, residual: Array) -> Update
     )
     # No eigenvalue of the precision is below 1, so its diagonal bounds what squaring cost.
     sound = rules.every_row(blocks.pivots(route, precision) < routes.LOST_UNITS)
-    return repaired(
-        update, ~sound, partial(rotate, route.for_repairs()), (joint, floor, residual), axis=-1
-    )
+    again = partial(rotate, route.for_repairs())
+    return repaired(update, ~sound, again, (joint, floor, residual), axis=-1)
 
 
 def tangent(
@@ -138,7 +135,7 @@ def _as_tiles(route: Route, update: Update, mean: Array) -> list[Array]:
 
 def _kernel(route: Route, *tiles: Array, pose: Pose, wanted: int, **options: Any) -> list[Array]:
     (joint, residual, mean), floor = pose(route, *tiles, **options)
-    many = len(joint.seen) >= routes.INFORMATION_COUNT or route.arithmetic is Arithmetic.LIBRARY
+    many = routes.informs(route, len(joint.seen), len(joint.hidden))
     method = _inform if many and joint.seen_by_hidden is not None else rotate
     update = method(route, joint, floor, residual)
     update = update._replace(distance=overflowed(update.distance, rules.row_sum(abs(residual))))

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.densities.density import affine, explained, times
+from jaxgauss.kernels.densities.density import explained
+from jaxgauss.kernels.densities.maps import affine, times
 from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.factors import factor
 from jaxgauss.kernels.moments.scatter import row_factor
