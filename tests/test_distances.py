@@ -286,7 +286,7 @@ def test_a_bad_member_spoils_only_itself(rng, function, kind, size):
 
 @exhaustive
 @pytest.mark.parametrize("function", BOTH)
-@pytest.mark.parametrize(("kind", "size"), [("full", 70), ("low_rank", 9)])
+@pytest.mark.parametrize(("kind", "size"), [("full", 70), ("low_rank", 30)])
 def test_every_product_has_full_precision_on_a_gpu(rng, function, kind, size):
     g = operations.build(kind, np.zeros(size, "f"), np.float32(oracle.covariances(rng, (), size)))
     assert exact_products(for_cuda(jax.value_and_grad(function, (0, 1)), g, g))
