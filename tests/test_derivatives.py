@@ -155,6 +155,23 @@ def test_a_singular_image_has_the_derivative_of_its_covariance(rng):
     oracle.assert_close(gradient, (weights + weights.T) @ matrix)
 
 
+@pytest.mark.exhaustive
+def test_an_exact_observation_counts_once_in_the_gradient_however_often_it_is_repeated(rng):
+    cov, row = oracle.covariances(rng, (), 3), rng.standard_normal((1, 3))
+
+    def total(cov, count):
+        sensor = jg.LinearGaussian(row.repeat(count, 0), jg.Gaussian.isotropic(np.zeros(count), 0))
+        g = sensor.posterior(jg.Gaussian.from_cov(0, cov), np.ones(count)).gaussian
+        return (g.mean**2).sum() + (g.cov**2).sum()
+
+    def dense(cov):
+        gain = cov @ row.T / (row @ cov @ row.T)
+        return (gain**2).sum() + ((cov - gain @ row @ cov) ** 2).sum()
+
+    wanted = jax.grad(dense)(cov)
+    oracle.assert_close(jax.jit(jax.grad(total), static_argnums=1)(cov, 2), (wanted + wanted.T) / 2)
+
+
 def test_a_failed_dataset_leaves_other_gradients_alone(rng):
     x = rng.standard_normal((3, 8, 2))
     spoilt = x.copy()
