@@ -198,7 +198,8 @@ class Peers(OnDevice):
         table["sample"]["plain JAX"] = _sample
         for name, kind in {"mixture": "full", "mixture_diagonal": "diag"}.items():
             table[name]["plain JAX"] = jax.vmap(partial(_mixture, kind == "full"))
-            if find_spec("gmmx") and self.row.batch == 1:
+            # gmmx refuses float64.
+            if find_spec("gmmx") and self.row.batch == 1 and not jax.enable_x64.value:
                 table[name]["gmmx"] = partial(_gmmx_mixture, kind)
         if find_spec("numpyro"):
             table["low_rank"]["NumPyro"] = _numpyro_low_rank
