@@ -27,7 +27,7 @@ def _unevenness_kernel(route: Route, root: Array, unit: Array) -> list[Array]:
     root = to_lanes(route, root) * to_lanes(route, unit)
     # The smaller of the two products has the same eigenvalues, but for zeros.
     square = outer(route, root if len(root) <= root.shape[1] else flipped(root))
-    distance = blocks.squares(route, square - blocks.on_diagonal(jnp.ones_like(square[0])))
+    distance = blocks.squares(route, square - blocks.identity(square))
     return [(distance + (len(root) - len(square)))[:, None, None]]
 
 

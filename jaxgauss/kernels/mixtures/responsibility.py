@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import blocks, rules
 from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes, transposed
-from jaxgauss.kernels.algebra.products import cross_products, flipped, matmul, product
+from jaxgauss.kernels.algebra.products import cross_products, matmul, outer, product
 from jaxgauss.kernels.algebra.repair import repaired
 from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.mixtures.em_blocks import Model, Sums, add_up, along, share
@@ -117,7 +117,7 @@ def sums(
 
 def _update_kernel(route: Route, *tiles: Array) -> list[Array]:
     lower, whitener, spread, floor = (to_lanes(route, a) for a in tiles)
-    extra = product(route, whitener * floor, flipped(whitener * floor))
+    extra = outer(route, whitener * floor)
     change = blocks.cholesky(route, spread + extra)
     return [from_lanes(route, a) for a in (product(route, lower, change), change)]
 

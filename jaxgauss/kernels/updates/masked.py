@@ -109,7 +109,7 @@ def _expect_kernel(route: Route, whitener: Array, residual: Array, seen: Array) 
     free, precision = _missing_precision(route, whitener, seen)
     root = blocks.cholesky(route, precision)
     basis = blocks.solve(route, root, blocks.transpose(free))
-    projector = product(route, flipped(basis), basis)
+    projector = outer(route, flipped(basis))
     white = white - product(route, projector, white)
     misfit = rules.row_sum(white**2) + density.log_determinant(route, root)[None]
     second = projector + white * blocks.transpose(white)
