@@ -1,21 +1,18 @@
 """A few shared factors on top of independent noise, in O(p r²)."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxgauss.covariances.base import Covariance, check_dense, embed_diagonal
 from jaxgauss.covariances.diagonal import Diagonal
-from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.algebra.products import matmul
 from jaxgauss.kernels.densities import density, low_rank, maps
 from jaxgauss.kernels.densities.maps import times
-from jaxgauss.kernels.factors import factor, ridge
-from jaxgauss.kernels.moments.scatter import row_factor
+from jaxgauss.kernels.factors import ridge
 from jaxgauss.kernels.updates import regression, update
 
 
@@ -37,31 +34,11 @@ class LowRank(Covariance):
     def _identity(self) -> Array:
         return embed_diagonal(jnp.ones_like(self.loadings[..., 0, :]))
 
-    def _core(self) -> tuple[Array, Array]:
-        """V = loadings / scale, and the factor C of I + VᵀV."""
-        scaled = self.loadings / rules.nonzero(self.scale)[..., None]
-        eye = jnp.broadcast_to(self._identity(), (*scaled.shape[:-2], *(scaled.shape[-1],) * 2))
-        return scaled, row_factor(jnp.concatenate([scaled, eye], axis=-2), definite=True)
-
     def _terms(self, x: Array, mean: Array) -> tuple[Array, Array]:
-        def by_least_squares() -> tuple[Array, Array]:
-            scaled, core = self._core()
-            pivots = jnp.concatenate([self.scale, core.diagonal(0, -2, -1)], axis=-1)
-            distance = low_rank.distance(scaled, factor.inverse(core), self.scale, x, mean)
-            return distance, 2 * rules.logarithm(pivots).sum(-1)
-
-        by_regression = partial(regression.evidence, self.loadings, self.scale, x, mean)
-        # A coordinate without noise of its own cannot be divided by it.
-        return lax.cond((self.scale == 0).any(), by_regression, by_least_squares)
+        return low_rank.terms(self.loadings, self.scale, x, mean)
 
     def whiten(self, x: Array, mean: Array) -> Array:
-        # W = I - V (C + I)⁻ᵀ C⁻¹ Vᵀ has WᵀW = (I + V Vᵀ)⁻¹, as multiplying out shows.
-        scaled, core = self._core()
-        left, right = (
-            matmul(scaled, factor.inverse(a).mT) for a in (core + self._identity(), core)
-        )
-        white = Diagonal(self.scale).whiten(x, mean)
-        return maps.affine(-left, times(right.mT, white), white)
+        return low_rank.whiten(self.loadings, self.scale, x, mean)
 
     def sources(self, size: int) -> int:
         return size + self.loadings.shape[-1]

@@ -114,7 +114,8 @@ def _low_rank(parameters: tuple[Array, Array], size: int) -> tuple[Covariance, A
     variance, loadings = parameters
     diagonal, invalid = _diagonal(variance, size)
     diagonal, loadings = align((diagonal, invalid.ndim), (loadings, loadings.ndim - 2))
-    finite = jnp.isfinite(loadings).all((-2, -1))[..., None]
+    # A sum is one pass, where `all` would store a flag for each entry.
+    finite = ((0 * loadings).sum((-2, -1)) == 0)[..., None]
     scale = jnp.where(finite, diagonal.scale, jnp.nan)
     return LowRank(scale, loadings), jnp.isnan(scale[..., 0])
 

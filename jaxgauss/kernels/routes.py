@@ -89,6 +89,12 @@ ROTATED_SIZE = 64
 """The largest order at which rotations, and not the library's SVD, redo hard Wasserstein pairs."""
 DENSE_RANKS = 4
 """Up to this many times the rank, the dimension is too small for a low-rank divergence to gain."""
+TALL_SIZE, TALL_NUMBERS = 256, 1024
+"""The longest vectors, and the most numbers in them, of a least-squares problem in the lanes."""
+FUSED_PRODUCT = 4
+"""XLA fuses a matrix product with its neighbours only if no side is shorter than this."""
+DENSE_SCORES = 32
+"""The largest order at which many points are scored faster by a dense factor than by low rank."""
 BOX_PAIRS = 2**10
 """Boxes in two dimensions that a CPU integrates together."""
 BOX_NUMBERS = 2**12
@@ -152,7 +158,7 @@ def choose(
 ) -> tuple[Route, int]:
     """The route and the problems per tile, for matrices of order `size` in `numbers` of data."""
     tiled = forced.value.tiled if forced.value else platform == "cpu"
-    lanes = min(problems, _lanes(size, numbers, itemsize)) if tiled else problems
+    lanes = evened(problems, _lanes(size, numbers, itemsize)) if tiled else problems
     if forced.value:
         return forced.value, lanes
     if size <= SCALAR_SIZE[platform]:
@@ -176,6 +182,11 @@ def are_many(count: int, size: int) -> bool:
     return count >= (min(2 * size, MANY_POINTS) if size <= SCALAR_POINT_SIZE else MANY_POINTS)
 
 
+def scores_densely(count: int, size: int) -> bool:
+    """Whether `count` points pay for making a low-rank covariance dense."""
+    return size <= DENSE_SCORES and 2 * count >= size**2
+
+
 def informs(route: Route, seen: int, hidden: int) -> bool:
     """Whether an update tries the information form, which is slower to compile in the lanes."""
     many = seen >= INFORMATION_COUNT and 4 * seen >= hidden
@@ -193,6 +204,13 @@ def _lanes(size: int, numbers: int, itemsize: int) -> int:
     if numbers < LONG_DATASET * size**2 or is_short(numbers // size, size):
         lanes = min(lanes, max(TILE_NUMBERS // max(size**2, numbers // 4), TILE_LANES))
     return lanes // VECTOR_LANES * VECTOR_LANES or lanes
+
+
+def evened(count: int, most: int) -> int:
+    """A length near `most` for pieces of `count` things, at which the last repeats little."""
+    length = -(-count // max(-(-count // most), 1))
+    step = VECTOR_LANES if most >= VECTOR_LANES else 1
+    return min(max(length + -length % step, min(most, TILE_LANES)), count)
 
 
 def point_span(row_bytes: int) -> int:

@@ -16,13 +16,13 @@ Values = TypeVar("Values")
 _ROUNDS = 8
 
 
-def where_needed(route: Route, needed: Array, compute: Callable[[], Array], zero: Array) -> Array:
+def where_needed(route: Route, needed: Array, compute: Callable[[], Array], usual: Array) -> Array:
     """`compute()` where it is `needed`, which is rare. A GPU would lose more by waiting to know."""
 
     def selected() -> Array:
-        return jnp.where(needed, compute(), zero)
+        return jnp.where(needed, compute(), usual)
 
-    return lax.cond(needed.any(), selected, lambda: zero) if route.tiled else selected()
+    return lax.cond(needed.any(), selected, lambda: usual) if route.tiled else selected()
 
 
 def repaired(

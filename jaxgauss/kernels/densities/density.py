@@ -105,7 +105,7 @@ def _solved_squares_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Arra
     return _solved_squares(route, *primals), change.sum(0)
 
 
-def _distance(route: Route, lower: Array, x: Array, mean: Array) -> Array:
+def tile_distance(route: Route, lower: Array, x: Array, mean: Array) -> Array:
     """Squared Mahalanobis distances (lanes, n), for a factor that is already in the lanes."""
     if _many(x, mean):
         return _squared_image(route, from_lanes(route, blocks.inverse(route, lower)), x, mean)
@@ -116,7 +116,7 @@ def _distance(route: Route, lower: Array, x: Array, mean: Array) -> Array:
 
 def tile_log_prob(route: Route, lower: Array, x: Array, mean: Array) -> Array:
     volume = log_determinant(route, lower)[:, None]
-    return normal_log_density(_distance(route, lower, x, mean), volume, len(lower))
+    return normal_log_density(tile_distance(route, lower, x, mean), volume, len(lower))
 
 
 def _distance_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
@@ -174,7 +174,7 @@ def _definite(route: Route, lower: Array) -> Array:
 def _distance_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Array]:
     lower = to_lanes(route, lower)
     return [
-        jnp.where(_definite(route, lower), _distance(route, lower, x, mean)[..., None], jnp.nan)
+        jnp.where(_definite(route, lower), tile_distance(route, lower, x, mean)[..., None], jnp.nan)
     ]
 
 

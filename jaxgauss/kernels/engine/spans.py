@@ -1,6 +1,6 @@
 """Looping over a long axis in spans of one length, with no padded copy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,12 +8,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxgauss.kernels import routes
+
 
 def window(start: Array, span: int, count: int, axis: int) -> tuple[Callable[..., Array], Array]:
     """How to cut `span` rows from `start`, and which are new: the last window steps back."""
     back = jnp.maximum(start - (count - span), 0)
     cut = partial(lax.dynamic_slice_in_dim, start_index=start - back, slice_size=span, axis=axis)
     return partial(cut, allow_negative_indices=False), jnp.arange(span) >= back
+
+
+def mapped(function: Callable[..., Array], span: int, tiles: Sequence[Array]) -> Array:
+    """`function(*tiles)`, which treats each point of (lanes, n or 1, k) alone, `span` at a time."""
+    count = max(a.shape[1] for a in tiles)
+    if count <= span:
+        return function(*tiles)
+
+    def advance(index: Array, whole: Array) -> Array:
+        cut, start = (
+            window(index * span, span, count, 1)[0],
+            jnp.minimum(index * span, count - span),
+        )
+        part = function(*(cut(a) if a.shape[1] > 1 else a for a in tiles))
+        return lax.dynamic_update_slice_in_dim(whole, part, start, 1)
+
+    empty = jnp.empty_like(jax.eval_shape(function, *tiles))
+    return lax.fori_loop(0, -(-count // span), advance, empty)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
@@ -27,6 +47,7 @@ def fold(
     count = jax.tree.leaves(table)[0].shape[axis]
     if count <= span:
         return step(state, shared, table, jnp.ones(count, bool))
+    span = routes.evened(count, span)
 
     def advance(index: Array, state: Any) -> Any:
         cut, fresh = window(index * span, span, count, axis)

@@ -12,15 +12,16 @@ from jaxgauss.kernels.factors.roots import Stack
 from jaxgauss.kernels.routes import Route
 
 
-def _stack(route: Route, columns: Array, spread: Array, gain: Array) -> Stack:
-    columns, spread = to_lanes(route, columns) * to_lanes(route, gain), to_lanes(route, spread)[0]
+def stack(route: Route, columns: Array, spread: Array, gain: Array | None = None) -> Stack:
+    columns, spread = to_lanes(route, columns), to_lanes(route, spread)[0]
+    columns = columns if gain is None else columns * to_lanes(route, gain)
     return Stack(spread, columns, jnp.where(spread == 0, blocks.dependence_floor(columns), 0))
 
 
 def factor(columns: Array, spread: Array, gain: Array) -> Array:
     """The factor of gain² columns columnsᵀ + diag(spread²), for (..., p, m), (..., p) and (...)."""
     matrices = [columns, spread[..., None, :], gain[..., None, None]]
-    return roots.of_batch(_stack, matrices, columns.shape[-2])
+    return roots.of_batch(stack, matrices, columns.shape[-2])
 
 
 def _unevenness_kernel(route: Route, root: Array, unit: Array) -> list[Array]:

@@ -1,12 +1,16 @@
 """The posterior of a small state under many independent observations, in O(q p²)."""
 
-from typing import Any
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.densities.density import explained
+from jaxgauss.kernels.algebra import blocks, rules
+from jaxgauss.kernels.algebra.layout import from_lanes
+from jaxgauss.kernels.algebra.products import flipped, matmul, product
+from jaxgauss.kernels.algebra.repair import where_needed
+from jaxgauss.kernels.algebra.tall import Tall
+from jaxgauss.kernels.densities import least_squares
 from jaxgauss.kernels.densities.maps import affine, times
 from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.factors import factor
@@ -15,30 +19,32 @@ from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.updates import update
 
 
-def _noisy(design: Array, lower: Array, residual: Array, rare: bool) -> tuple[Array, ...]:
-    """The new factor, the mean's shift and the evidence's two terms, under unit noise.
+def _noisy_kernel(route: Route, effect: Array, residual: Array) -> list[Array]:
+    """The posterior of a standard normal u, given `residual` = `effect` u + unit noise."""
+    tall = Tall.of(route, effect.shape[1], residual.shape[1] + effect.shape[2])
+    # Reversing the coordinates makes the transposed whitener lower triangular, unless they moved.
+    found = least_squares.span(tall, tall.columns(effect[..., ::-1]))
+    misfit, fitted = least_squares.solve(tall, found, tall.enter(residual))
+    order, whitener = tall.to_lanes(found.order), tall.to_lanes(found.whitener)
+    root = product(route, flipped(order), flipped(whitener))[::-1, ::-1]
+    moved = ~rules.every_row(blocks.pivots(route, order) == 1)[None, None]
+    rotated = partial(blocks.square_root, route.for_repairs(), root, jnp.zeros_like(root[0]))
+    return [
+        from_lanes(route, where_needed(route, moved, rotated, root)),
+        tall.leave(tall.times(fitted, found.order))[..., ::-1],
+        tall.leave(tall.sum(misfit**2, 1) + tall.sum(fitted**2, 1)),
+        least_squares.volume(tall, found),
+    ]
 
-    Write the state as mean + L u. With B = design L, u has precision I + BᵀB = (G Gᵀ)⁻¹, and the
-    rows [B G; G] have orthonormal columns.
-    """
-    effect = matmul(design, lower)
+
+def _noisy(design: Array, lower: Array, residual: Array) -> tuple[Array, ...]:
+    """The new factor, the mean's shift and the evidence's two terms, under unit noise."""
     size = lower.shape[-1]
-    prior = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), (*effect.shape[:-2], size, size))
-    # Reversing the columns makes G lower triangular.
-    mirrored = row_factor(
-        jnp.concatenate([effect[..., ::-1], prior], axis=-2), definite=True, rare=rare
+    results = [(size, size), (size,), (1,), (1, 1)]
+    root, source, distance, volume = run(
+        _noisy_kernel, [matmul(design, lower)], [residual], results, size=size
     )
-    root = factor.inverse(mirrored).mT[..., ::-1, ::-1]
-    basis = matmul(effect, root)
-    fitted = times(basis.mT, residual)
-    for _ in range(2):
-        # Refinement removes what the basis lacks in orthogonality, and the error of the long sum.
-        misfit, source = residual - times(basis, fitted), times(root, fitted)
-        fitted = fitted + times(basis.mT, misfit) - times(root.mT, source)
-    misfit, source = residual - times(basis, fitted), times(root, fitted)
-    distance = (misfit**2).sum(-1) + (source**2).sum(-1)
-    volume = 2 * jnp.log(mirrored.diagonal(0, -2, -1)).sum(-1)
-    return matmul(lower, root), times(lower, source), distance, volume
+    return matmul(lower, root), times(lower, source), distance[..., 0], volume[..., 0, 0]
 
 
 def _exact(matrix: Array, exact: Array, lower: Array, mean: Array, z: Array) -> tuple[Array, ...]:
@@ -59,17 +65,17 @@ def _exact(matrix: Array, exact: Array, lower: Array, mean: Array, z: Array) -> 
 
 
 def posterior(
-    matrix: Array, lower: Array, spread: Array, mean: Array, z: Array, *, rare: bool = False
+    matrix: Array, lower: Array, spread: Array, mean: Array, z: Array
 ) -> tuple[Array, Array, Array, Array]:
     """As `update.posterior`, for noise with standard deviations `spread` and a mean of zero.
 
-    All operands have the same number of batch axes. `rare` trades speed for compile time.
+    All operands have the same number of batch axes.
     """
     exact = spread == 0
     spread = jnp.where(exact, 1, spread)
     weight = jnp.where(exact, 0, 1 / spread)
     residual = affine(-matrix, mean, z) * weight
-    lower, shift, distance, volume = _noisy(matrix * weight[..., None], lower, residual, rare)
+    lower, shift, distance, volume = _noisy(matrix * weight[..., None], lower, residual)
     volume = volume + 2 * jnp.log(spread).sum(-1)
     lower, mean, more_distance, more_volume = lax.cond(
         exact.any(),
@@ -79,17 +85,3 @@ def posterior(
         mean + shift,
     )
     return lower, mean, distance + more_distance, volume + more_volume
-
-
-def _evidence_kernel(route: Route, matrix: Array, spread: Array, x: Array, mean: Array) -> Any:
-    size, matrix = matrix.shape[-1], matrix[:, None]
-    prior, zero = jnp.eye(size, dtype=x.dtype)[None, None], jnp.zeros((1, 1, size), x.dtype)
-    distance, volume = posterior(matrix, prior, spread, zero, x - mean, rare=True)[2:]
-    return explained(distance, x, mean)[..., None], volume[..., None]
-
-
-def evidence(matrix: Array, spread: Array, x: Array, mean: Array) -> tuple[Array, Array]:
-    """The last two results of `posterior` for a standard normal state, in the memory of a tile."""
-    matrices = [matrix, spread[..., None, :]]
-    distance, volume = run(_evidence_kernel, matrices, [x, mean], [(1,), (1, 1)], size=1)
-    return distance[..., 0], volume[..., 0, 0]
