@@ -5,8 +5,10 @@ Every tolerance is relative, so rescaling a coordinate rescales the result and n
 
 import operator
 from collections.abc import Iterable
-from functools import reduce
+from functools import partial, reduce
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -28,8 +30,15 @@ def rows(a: Array, axis: int = 0) -> list[Array]:
     return [lax.index_in_dim(a, i, axis, keepdims=False) for i in range(a.shape[axis])]
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
 def row_sum(a: Array, axis: int = 0) -> Array:
     return total(rows(a, axis)) if 0 < a.shape[axis] <= routes.UNROLLED_SUM else a.sum(axis)
+
+
+@row_sum.defjvp
+def _row_sum_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The transpose of the written-out sum is a pad for each row, and that of this one a broadcast.
+    return row_sum(primals[0], axis), tangents[0].sum(axis)
 
 
 def row_product(a: Array) -> Array:

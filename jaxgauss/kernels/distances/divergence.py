@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgauss.kernels.algebra import blocks, rules
-from jaxgauss.kernels.algebra.layout import points_to_lanes, to_lanes
+from jaxgauss.kernels.algebra.layout import fenced, points_to_lanes, to_lanes
 from jaxgauss.kernels.densities.support import off_support
 from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.routes import Route
@@ -67,7 +67,7 @@ def _kernel(route: Route, a: Array, b: Array, mean_a: Array, mean_b: Array) -> l
     counted = np.tri(size, k=-1, dtype=bool)[..., None] & ~fixed[:, None]
     squares = blocks.squares(route, jnp.where(counted, change, 0))
     own = rules.row_sum(excess(rules.nonzero(pivots_a), rules.nonzero(pivots_b)))
-    value = (own + squares)[None] + rules.row_sum(free**2)
+    value = fenced((own + squares)[None] + rules.row_sum(free**2))
 
     def supports_differ() -> Array:
         # Equal supports have their zero pivots in the same rows, and nothing is left in those rows.

@@ -138,7 +138,8 @@ def _tiled(
 
     if lanes == problems:
         return compute(0)
-    empty = [lax.empty(shape, dtype) for shape in shapes]
+    # XLA would fill equal arrays once, and copy that on one core.
+    empty = [jnp.full(shape, index, dtype) for index, shape in enumerate(shapes)]
     with jax.named_scope(TILE_LOOP):
         return lax.fori_loop(0, -(-problems // lanes), step, empty)
 

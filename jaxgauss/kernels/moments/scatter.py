@@ -7,7 +7,6 @@ matrix of the data whitened by a first estimate; and orthogonal transformations.
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -158,20 +157,23 @@ def _diagonal(route: Route, x: Array, weights: Array | None) -> Scatter:
     return Scatter(shift, rows.offset, root)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _scatter(route: Route, kind: Kind, full: bool, x: Array, weights: Array | None) -> Scatter:
+def _with_weights(x: Array, weights: Array | None = None) -> tuple[Array, Array | None]:
+    return x, None if weights is None else weights.mT
+
+
+def _kernel(route: Route, *tiles: Array, kind: Kind, full: bool) -> Scatter:
+    x, weights = _with_weights(*tiles)
     return _full(route, kind, x, weights) if full else _diagonal(route, x, weights)
 
 
-@_scatter.defjvp
-def _scatter_jvp(route: Route, kind: Kind, full: bool, primals: Any, tangents: Any) -> Any:
+def _rule(route: Route, results: Any, tiles: Any, changes: Any, *, kind: Kind, full: bool) -> Any:
     # With centred rows d: d mean = Σ (w dx + dw d) / Σ w, and the scatter's tangent is the
     # symmetric part of Σ (2 w dx + dw d) dᵀ. The mean's own change drops out, because Σ w d = 0.
-    (x, weights), (moved, d_weights) = primals, tangents
-    value = _scatter(route, kind, full, x, weights)
+    (x, weights), (moved, d_weights) = _with_weights(*tiles), _with_weights(*changes)
+    value = Scatter(*results)
     centred = (x - value.shift) - value.offset
     pull, doubled = moved, 2 * moved
-    if weights is not None:
+    if weights is not None and d_weights is not None:
         centred = jnp.where(weights == 0, 0, centred)
         pull = weighted(moved, weights) + d_weights * centred
         doubled = pull + weighted(moved, weights)
@@ -185,13 +187,7 @@ def _scatter_jvp(route: Route, kind: Kind, full: bool, primals: Any, tangents: A
     else:
         unit = centred / jnp.where(value.root == 0, 1, 2 * value.root)
         d_root = (unit * doubled).sum(1, keepdims=True)
-    return value, Scatter(zero, d_mean, d_root)
-
-
-def _kernel(
-    route: Route, x: Array, weights: Array | None = None, *, kind: Kind, full: bool
-) -> Scatter:
-    return _scatter(route, kind, full, x, None if weights is None else weights.mT)
+    return Scatter(zero, d_mean, d_root)
 
 
 def scatter(x: Array, weights: Array | None, *, full: bool, kind: Kind = _FIT) -> Scatter:
@@ -202,9 +198,8 @@ def scatter(x: Array, weights: Array | None, *, full: bool, kind: Kind = _FIT) -
     size = x.shape[-1]
     operands = [x] if weights is None else [x, weights[..., None, :]]
     results = [(1, size), (1, size), (size if full else 1, size)]
-    shift, offset, root = run(
-        _kernel, operands, [], results, size=size if full else 1, kind=kind, full=full
-    )
+    options = {"size": size if full else 1, "tangent": _rule, "kind": kind, "full": full}
+    shift, offset, root = run(_kernel, operands, [], results, **options)
     return Scatter(shift[..., 0, :], offset[..., 0, :], root if full else root[..., 0, :])
 
 
