@@ -1,5 +1,6 @@
 """A batch of Gaussian mixtures."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from jaxgauss.distributions import batch, limits
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra.products import matmul
+from jaxgauss.kernels.mixtures.em_blocks import along
 
 
 @jax.tree_util.register_dataclass
@@ -183,36 +185,39 @@ def _over_components(step: Callable[..., Any], state: Any, mixture: Mixture) -> 
 
 
 def _scores(mixture: Mixture, x: Array, seen: Array | None) -> Array:
+    """With the components on the first axis, along which sums are fast."""
     observed = None if seen is None else seen != 0
-    shape = np.broadcast_shapes(x.shape[:-1], mixture.batch_shape)
-    if np.prod([*shape, mixture.weights.shape[-1], mixture.dim]) <= routes.MIXTURE_NUMBERS:
-        observed = None if observed is None else observed[..., None, :]
-        return mixture.components.log_prob(x[..., None, :], observed=observed)
-    _, scores = _over_components(
-        lambda *a: (None, a[2].log_prob(x, observed=observed)), None, mixture
-    )
-    return jnp.moveaxis(scores, 0, -1)
+    numbers = math.prod(np.broadcast_shapes(x.shape[:-1], mixture.batch_shape)) * mixture.dim
+    shared = numbers // max(math.prod(mixture.batch_shape), 1)
+    total = numbers * mixture.weights.shape[-1]
+    if total > routes.MIXTURE_NUMBERS or shared > routes.COMPONENT_NUMBERS:
+        return _over_components(
+            lambda *a: (None, a[2].log_prob(x, observed=observed)), None, mixture
+        )[1]
+    observed = None if observed is None else observed[..., None, :]
+    return jnp.moveaxis(mixture.components.log_prob(x[..., None, :], observed=observed), -1, 0)
 
 
 def _terms(weights: Array, scores: Array) -> tuple[Array, Array]:
     """weights · exp(scores - peak), and the peak. A weight of zero keeps its gradient."""
-    weights = jnp.broadcast_to(weights.astype(scores.dtype), scores.shape)
-    peak = lax.stop_gradient(jnp.where(weights == 0, -jnp.inf, scores)).max(-1, keepdims=True)
-    peak = jnp.where(peak == -jnp.inf, 0, peak)
-    unused = jnp.minimum(jnp.where(jnp.isnan(scores), -jnp.inf, scores) - peak, 80)
-    return weights * jnp.exp(jnp.where(weights == 0, unused, scores - peak)), peak[..., 0]
+    weights = jnp.moveaxis(weights.astype(scores.dtype), -1, 0)
+    peak = along(lax.stop_gradient(jnp.where(weights == 0, -jnp.inf, scores)), 0, add=False)
+    peak = lax.optimization_barrier(jnp.where(peak == -jnp.inf, 0, peak))
+    gap = scores - peak[None]
+    unused = jnp.minimum(jnp.where(jnp.isnan(gap), -jnp.inf, gap), 80)
+    return weights * jnp.exp(jnp.where(weights == 0, unused, gap)), peak
 
 
 @batch.program(None, 1, 1)
 def _log_prob(mixture: Mixture, x: Array, observed: Array | None) -> Array:
     terms, peak = _terms(mixture.weights, _scores(mixture, x, observed))
-    return jnp.log(terms.sum(-1)) + peak
+    return jnp.log(along(terms, 0)) + peak
 
 
 @batch.program(None, 1, 1)
 def _responsibilities(mixture: Mixture, x: Array, observed: Array | None) -> Array:
-    terms, _ = _terms(mixture.weights, _scores(mixture, x, observed))
-    return terms / terms.sum(-1, keepdims=True)
+    terms = lax.optimization_barrier(_terms(mixture.weights, _scores(mixture, x, observed))[0])
+    return jnp.moveaxis(terms / lax.optimization_barrier(along(terms, 0))[None], 0, -1)
 
 
 @partial(jax.jit, static_argnums=2)

@@ -51,8 +51,10 @@ LONG_SUM, SMALL_PRODUCT = 512 if _RECENT else 128, 256
 """A CPU takes a sum of up to that length in the lanes, if the product has so few entries."""
 ROLLED_SUM = 25 if _RECENT else math.inf
 """From this length it does so in a loop, which older compilers do not vectorise."""
-UNROLLED_PRODUCT = {"matrix": 24, "flipped": 12, "vector": 32}
+UNROLLED_PRODUCT = {"matrix": 24, "flipped": 20, "vector": 32}
 """The longest sum at which a product with the batch first is written out, by its right side."""
+UNROLLED_STEPS, STRIDED_SUM = 2**14, 10
+"""The most multiplications in it, and the longest sum that reads a flipped side where it lies."""
 MANY_POINTS = 32
 """From this many points per Gaussian, or twice a small order, the factor is inverted."""
 SCALAR_POINT_SIZE = 8
@@ -69,10 +71,10 @@ SPAN_NUMBERS, ACCELERATOR_SPANS = 2**16, 1024
 """Numbers in one step over a long table on a CPU, and how many times more an accelerator takes."""
 EM_SPANS, EM_ROWS = 16, 256
 """A block of a mixture's rows is that many such steps, and has at least this many rows."""
-EXPANDED_NUMBERS, EXPANDED_SIZE = 32, 48
-"""The least k × p, and the largest full order, at which EM forms products of a row's entries."""
-MIXTURE_NUMBERS = 2**22
-"""Above this many points × components × p, components are scored one after the other."""
+EXPANDED_NUMBERS, EXPANDED_SIZE, EXPANDED_SHARE = 32, 48, 5
+"""EM forms products of a row's entries from this k × p, and if full, up to this p and p / k."""
+MIXTURE_NUMBERS, COMPONENT_NUMBERS = 2**22, 2**16
+"""Components are scored in turn above so many numbers in all, or in the points that they share."""
 SHORT_NUMBERS = {False: 640, True: 1024}
 """The most numbers in a dataset that is summed in the lanes, by whether the program is `alone`."""
 SHORT_DATASET = 32
@@ -191,6 +193,12 @@ def informs(route: Route, seen: int, hidden: int) -> bool:
     """Whether an update tries the information form, which is slower to compile in the lanes."""
     many = seen >= INFORMATION_COUNT and 4 * seen >= hidden
     return many or route.arithmetic is Arithmetic.LIBRARY
+
+
+def expands(count: int, size: int, full: bool) -> bool:
+    """Whether EM for `count` components tries the products of a row's entries, which they share."""
+    fits = not full or size <= min(EXPANDED_SIZE, EXPANDED_SHARE * count)
+    return fits and count * size >= EXPANDED_NUMBERS
 
 
 def is_short(count: int, size: int) -> bool:

@@ -21,9 +21,13 @@ def _expanded_block(
 ) -> Any:
     padded = jnp.pad(transposed(route, x), ((0, 0), (0, 1), (0, 0)), constant_values=1)
     padded = lax.optimization_barrier(padded)
-    powers = lax.optimization_barrier(padded[:, pairs[0]] * padded[:, pairs[1]])
+    # Rows are gathered from one long list, because XLA puts a gathered axis first.
+    lanes, size, count = padded.shape
+    left, right = (padded.reshape(-1, count)[np.arange(lanes)[:, None] * size + i] for i in pairs)
+    powers = lax.optimization_barrier(left * right)
     shares, likelihood = share(model, matmul(form, powers), weights)
-    return matmul(powers, shares.mT).mT, likelihood
+    # XLA would otherwise swap the operands, which is many times slower for few components.
+    return lax.optimization_barrier(matmul(powers, shares.mT)).mT, likelihood
 
 
 def expanded_sums(route: Route, full: bool, model: Model, rows: Any) -> Sums:

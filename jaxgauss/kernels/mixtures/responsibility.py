@@ -81,10 +81,7 @@ def _sums(route: Route, full: bool, holes: bool, model: Model, rows: Any, active
     """Each active problem takes the faster form if it loses few digits. The others are skipped."""
     total, slow = _nothing(model), active != 0
     _, count, size = model.means.shape
-    worthwhile = count * size >= routes.EXPANDED_NUMBERS and (
-        size <= routes.EXPANDED_SIZE or not full
-    )
-    if worthwhile and not holes:
+    if routes.expands(count, size, full) and not holes:
         fast = slow & (reach(full, model) < routes.LOST_UNITS).all((1, 2))
         total = repaired(total, fast, partial(expanded_sums, route, full), (model, rows), axis=0)
         slow = slow & ~fast
