@@ -62,7 +62,9 @@ def squares(route: Route, a: Array) -> Array:
     if route.arithmetic is Arithmetic.LIBRARY:
         # XLA sums over one axis of a stored array several times faster.
         return (fenced(from_lanes(route, a)).reshape(a.shape[2], -1) ** 2).sum(1)
-    return rules.row_sum(rules.row_sum(a * a))
+    # Written out whole, the sum is too long to vectorise.
+    columns = rules.row_sum(a * a)
+    return rules.row_sum(fenced(columns) if route.arithmetic is Arithmetic.LANES else columns)
 
 
 def solve(route: Route, lower: Array, right: Array) -> Array:

@@ -1,7 +1,7 @@
 """The least of |y - V u|² + |u|², for a tall V whose rows may differ in size by any factor.
 
 That is the distance of y under I + V Vᵀ, and the posterior of a standard normal u given y = V u +
-unit noise. V is q × r. Vectors are rows here, and matrices lie as a `Tall` says.
+unit noise. V is q × r. Vectors are rows here, and matrices lie as a `Held` says.
 """
 
 from functools import partial
@@ -13,9 +13,9 @@ from jax import Array, lax
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import blocks, rules
+from jaxgauss.kernels.algebra.held import Held
 from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
 from jaxgauss.kernels.algebra.repair import repaired
-from jaxgauss.kernels.algebra.tall import Tall
 from jaxgauss.kernels.moments.rows import Rows, block_sum, by_blocks, rows_gram
 
 
@@ -33,9 +33,9 @@ class Span(NamedTuple):
     """1 × 1: the units of rounding that a single projection leaves in a typical y."""
 
 
-def _reflected(tall: Tall, columns: Array) -> Span:
+def _reflected(held: Held, columns: Array) -> Span:
     """Householder's QR of [V; I]. Pivoting on rows and columns keeps the digits of every row."""
-    columns, route = tall.leave(columns), tall.route.for_repairs()
+    columns, route = held.leave(columns), held.route.for_repairs()
     _, size, count = columns.shape
     eye = jnp.tile(jnp.eye(size, dtype=columns.dtype), (len(columns), 1, 1))
     rest = jnp.concatenate([columns, eye], 2)
@@ -65,59 +65,58 @@ def _reflected(tall: Tall, columns: Array) -> Span:
     whitener, strength = from_lanes(route, blocks.inverse(route, lower)), strength.sum(1)[:, None]
     loss = jnp.full_like(order[:, :1, :1], jnp.inf)
     found = basis[..., :count], whitener, order, strength[..., :count], loss
-    return Span._make(map(tall.enter, found))
+    return Span._make(map(held.enter, found))
 
 
-def _gram(tall: Tall, columns: Array) -> Array:
-    if not tall.first or columns.shape[2] <= routes.BLOCK_ROWS:
-        return tall.dots(columns, columns)
+def _gram(held: Held, columns: Array) -> Array:
+    if not held.first or columns.shape[2] <= routes.BLOCK_ROWS:
+        return held.dots(columns, columns)
     zero = jnp.zeros_like(columns.mT[:, :1])
     rows = Rows(columns.mT, zero, zero, None)
-    return block_sum(by_blocks(tall.route, rows, lambda b: rows_gram(b.rows, b.columns)))
+    return block_sum(by_blocks(held.route, rows, lambda b: rows_gram(b.rows, b.columns)))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def span(tall: Tall, columns: Array) -> Span:
+def span(held: Held, columns: Array) -> Span:
     """For `columns` = Vᵀ. By squaring, unless that loses digits or V is too large to project on."""
-    route, gram = tall.route, tall.to_lanes(_gram(tall, columns))
+    route, gram = held.route, held.to_lanes(_gram(held, columns))
     eye = blocks.identity(gram)
     whitener = blocks.inverse(route, blocks.cholesky(route, gram + eye))
     sizes = blocks.pivots(route, gram) + 1
     lost, length = rules.row_peak(sizes * rules.row_sum(whitener**2)), rules.row_peak(sizes) ** 0.5
-    whitener, eye, loss = map(tall.from_lanes, (whitener, eye, (lost * length)[None, None]))
-    basis = tall.times(whitener, columns)
-    found = Span(basis, whitener, eye, jnp.zeros_like(tall.sum(basis, 0)), loss)
+    whitener, eye, loss = held.from_lanes(whitener), held.from_lanes(eye), held.each(lost * length)
+    basis = held.times(whitener, columns)
+    found = Span(basis, whitener, eye, jnp.zeros_like(held.sum(basis, 0)), loss)
     sound = (lost < routes.LOST_UNITS) & (length * rules.rounding(length) < 1)
     hard = ~sound & ~jnp.isnan(rules.row_sum(sizes))
-    return repaired(found, hard, partial(_reflected, tall), (columns,), 0 if tall.first else -1)
+    return repaired(found, hard, partial(_reflected, held), (columns,), 0 if held.first else -1)
 
 
 @span.defjvp
-def _span_jvp(tall: Tall, primals: Any, tangents: Any) -> tuple[Span, Span]:
+def _span_jvp(held: Held, primals: Any, tangents: Any) -> tuple[Span, Span]:
     # With D = W Π dVᵀ and X = D Bᵀ: dB = D - T B and dW = -T W, where T is the lower triangle
     # that has T + Tᵀ = X + Xᵀ. That keeps the rows orthonormal, and W triangular.
-    found = span(tall, *primals)
-    change = tall.times(tall.times(found.whitener, found.order), *tangents)
-    cross = tall.to_lanes(tall.dots(change, found.basis))
-    half = jnp.tri(len(cross), dtype=cross.dtype)[..., None] - blocks.identity(cross) / 2
-    turn = tall.from_lanes(-half * (cross + blocks.transpose(cross)))
+    found = span(held, *primals)
+    change = held.times(held.times(found.whitener, found.order), *tangents)
+    cross = held.dots(change, found.basis)
+    below = jnp.tri(cross.shape[1], dtype=cross.dtype)[..., None]
+    turn = (held.eye(cross) / 2 - held.from_lanes(below)) * (cross + held.flip(cross))
     return found, jax.tree.map(jnp.zeros_like, found)._replace(
-        basis=change + tall.times(turn, found.basis), whitener=tall.times(turn, found.whitener)
+        basis=change + held.times(turn, found.basis), whitener=held.times(turn, found.whitener)
     )
 
 
-def volume(tall: Tall, found: Span) -> Array:
+def volume(held: Held, found: Span) -> Array:
     """ln det (I + V Vᵀ), as a tile (lanes, 1, 1)."""
-    pivots = blocks.pivots(tall.route, tall.to_lanes(found.whitener))
-    return -2 * rules.row_sum(jnp.log(pivots))[:, None, None]
+    return -2 * rules.row_sum(jnp.log(held.pivots(found.whitener)))[:, None, None]
 
 
-def solve(tall: Tall, found: Span, y: Array) -> tuple[Array, Array]:
+def solve(held: Held, found: Span, y: Array) -> tuple[Array, Array]:
     """y - V u and Π u, by two projections. The second removes the error of the first."""
     basis, whitener = found[:2]
-    along = tall.dots(y, basis)
+    along = held.dots(y, basis)
     # A row that u fits freely keeps only the rounding error of its own y, which may be huge.
-    free = tall.sum(basis**2, 0) > 1 - 4 * rules.rounding(y)
-    misfit, fitted = jnp.where(free, 0, y - tall.times(along, basis)), tall.times(along, whitener)
-    along = tall.dots(misfit, basis) - tall.dots(fitted, whitener)
-    return misfit - tall.times(along, basis), fitted + tall.times(along, whitener)
+    free = held.sum(basis**2, 0) > 1 - 4 * rules.rounding(y)
+    misfit, fitted = jnp.where(free, 0, y - held.times(along, basis)), held.times(along, whitener)
+    along = held.dots(misfit, basis) - held.dots(fitted, whitener)
+    return misfit - held.times(along, basis), fitted + held.times(along, whitener)

@@ -13,9 +13,9 @@ from jax import Array, lax
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import blocks, rules
+from jaxgauss.kernels.algebra.held import Held
 from jaxgauss.kernels.algebra.layout import fenced
 from jaxgauss.kernels.algebra.repair import where_needed
-from jaxgauss.kernels.algebra.tall import Tall
 from jaxgauss.kernels.densities import density, least_squares
 from jaxgauss.kernels.densities.least_squares import Span
 from jaxgauss.kernels.engine import spans
@@ -27,45 +27,45 @@ _Points = tuple[Array, Array, Array]
 """Tiles of x and the mean, and the inverse of the noise. Each user scales them within its pass."""
 
 
-def _tall(route: Route, loadings: Array, x: Array, mean: Array) -> Tall:
-    return Tall.of(route, x.shape[2], max(x.shape[1], mean.shape[1]) + loadings.shape[2])
+def _held(route: Route, loadings: Array, x: Array, mean: Array) -> Held:
+    return Held.for_vectors(route, x.shape[2], max(x.shape[1], mean.shape[1]) + loadings.shape[2])
 
 
-def _scaled(tall: Tall, x: Array, mean: Array, unit: Array) -> Array:
-    return tall.enter(x - mean) * unit
+def _scaled(held: Held, x: Array, mean: Array, unit: Array) -> Array:
+    return held.enter(x - mean) * unit
 
 
-def _whitened(tall: Tall, found: Span, points: _Points, finish: Callable[[Array], Array]) -> Array:
+def _whitened(held: Held, found: Span, points: _Points, finish: Callable[[Array], Array]) -> Array:
     """`finish` of y - y Bᵀ (I + W)⁻¹ B, the reflection of y that takes [B, W] to [0, -I]."""
-    whitener = tall.to_lanes(found.whitener)
-    link = tall.from_lanes(blocks.inverse(tall.route, whitener + blocks.identity(whitener)))
-    link, (x, mean, unit) = fenced(tall.times(link, found.basis)), points
+    link = held.to_lanes(found.whitener + held.eye(found.whitener))
+    link = held.from_lanes(blocks.inverse(held.route, link))
+    link, (x, mean, unit) = fenced(held.times(link, found.basis)), points
 
     def careful(x: Array, mean: Array) -> Array:
-        misfit, fitted = least_squares.solve(tall, found, _scaled(tall, x, mean, unit))
-        return finish(misfit + tall.times(fitted, link))
+        misfit, fitted = least_squares.solve(held, found, _scaled(held, x, mean, unit))
+        return finish(misfit + held.times(fitted, link))
 
-    y, (lanes, _, size) = _scaled(tall, x, mean, unit), x.shape
-    plain = fenced(finish(y - tall.through(y, found.basis, link)))
+    y, (lanes, _, size) = _scaled(held, x, mean, unit), x.shape
+    plain = fenced(finish(y - held.through(y, found.basis, link)))
     # Points that stream past untiled must not all be stored on the slow path either.
-    span = routes.span(lanes * size // routes.LONG_DATASET + 1, tall.route.tiled)
-    again = partial(spans.mapped, careful, span if tall.first else routes.TALL_NUMBERS, (x, mean))
-    return where_needed(tall.route, found.loss > routes.LOST_UNITS * size**0.5, again, plain)
+    span = routes.span(lanes * size // routes.LONG_DATASET + 1, held.route.tiled)
+    again = partial(spans.mapped, careful, span if held.first else routes.TALL_NUMBERS, (x, mean))
+    return where_needed(held.route, found.loss > routes.LOST_UNITS * size**0.5, again, plain)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _distance(tall: Tall, found: Span, columns: Array, points: _Points) -> Array:
-    return _whitened(tall, found, points, lambda white: tall.sum(white**2, 1))
+def _distance(held: Held, found: Span, columns: Array, points: _Points) -> Array:
+    return _whitened(held, found, points, lambda white: held.sum(white**2, 1))
 
 
 @_distance.defjvp
-def _distance_jvp(tall: Tall, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _distance_jvp(held: Held, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # u is the best, so its own change drops out: the distance moves by 2 (y - V u)ᵀ (dy - dV u).
     (found, _, points), (_, d_columns, d_points) = primals, tangents
-    y, d_y = jax.jvp(partial(_scaled, tall), points, d_points)
-    misfit, fitted = least_squares.solve(tall, found, y)
-    change = d_y - tall.times(tall.times(fitted, found.order), d_columns)
-    return _distance(tall, *primals), 2 * tall.sum(misfit * change, 1)
+    y, d_y = jax.jvp(partial(_scaled, held), points, d_points)
+    misfit, fitted = least_squares.solve(held, found, y)
+    change = d_y - held.times(held.times(fitted, found.order), d_columns)
+    return _distance(held, *primals), 2 * held.sum(misfit * change, 1)
 
 
 def _terms_kernel(route: Route, loadings: Array, spread: Array, x: Array, mean: Array) -> Any:
@@ -73,25 +73,25 @@ def _terms_kernel(route: Route, loadings: Array, spread: Array, x: Array, mean: 
         lower = roots.factor(route, ridge.stack(route, loadings, spread))
         volume = 2 * rules.row_sum(rules.logarithm(blocks.pivots(route, lower)))
         return density.tile_distance(route, lower, x, mean)[..., None], volume[:, None, None]
-    tall, eps = _tall(route, loadings, x, mean), rules.rounding(spread)
-    spread, columns = tall.enter(spread), tall.columns(loadings)
+    held, eps = _held(route, loadings, x, mean), rules.rounding(spread)
+    spread, columns = held.enter(spread), held.columns(loadings)
     # Noise this far below rounding stands in for none. Such a row must then be a large pivot.
-    least = rules.nonzero(tall.sum(abs(lax.stop_gradient(columns)), 0)) * (eps / 4) ** 2
+    least = rules.nonzero(held.sum(abs(lax.stop_gradient(columns)), 0)) * (eps / 4) ** 2
     exact, unit = spread == 0, fenced(1 / jnp.where(spread == 0, least, spread))
     columns = fenced(columns * unit)
-    found = least_squares.span(tall, columns)
+    found = least_squares.span(held, columns)
     singular = exact & (found.strength * eps < 64)
-    volume = tall.leave(-2 * tall.sum(jnp.where(singular, jnp.inf, jnp.log(unit)), 1))
-    distance = tall.leave(_distance(tall, found, columns, (x, mean, unit)))[..., 0]
+    volume = held.leave(-2 * held.sum(jnp.where(singular, jnp.inf, jnp.log(unit)), 1))
+    distance = held.leave(_distance(held, found, columns, (x, mean, unit)))[..., 0]
     distance = density.explained(distance, x, mean)
-    return distance[..., None], volume + least_squares.volume(tall, found)
+    return distance[..., None], volume + least_squares.volume(held, found)
 
 
 def _whiten_kernel(route: Route, loadings: Array, spread: Array, x: Array, mean: Array) -> Any:
-    tall = _tall(route, loadings, x, mean)
-    unit = fenced(1 / tall.enter(spread))
-    found = least_squares.span(tall, fenced(tall.columns(loadings) * unit))
-    white = tall.leave(_whitened(tall, found, (x, mean, unit), lambda white: white))
+    held = _held(route, loadings, x, mean)
+    unit = fenced(1 / held.enter(spread))
+    found = least_squares.span(held, fenced(held.columns(loadings) * unit))
+    white = held.leave(_whitened(held, found, (x, mean, unit), lambda white: white))
     return [jnp.where((spread > 0).all(2, keepdims=True), white, jnp.nan)]
 
 

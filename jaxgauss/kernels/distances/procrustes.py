@@ -5,81 +5,43 @@ the residual A - B Q, so that a small difference keeps its digits.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import blocks, rules
+from jaxgauss.kernels.algebra.held import Held
 from jaxgauss.kernels.algebra.layout import fenced
-from jaxgauss.kernels.algebra.products import flipped, matmul, outer, product
+from jaxgauss.kernels.algebra.products import flipped, product
 from jaxgauss.kernels.algebra.repair import repaired
 from jaxgauss.kernels.routes import Arithmetic, Route
 
 _STEPS, _SWEEPS = 16, 30
 
 
-class _Stack(NamedTuple):
-    """Arithmetic on matrices with the batch last, or first, where the library wants it."""
-
-    route: Route
-
-    @property
-    def first(self) -> bool:
-        return self.route.arithmetic is Arithmetic.LIBRARY
-
-    def enter(self, a: Array) -> Array:
-        return jnp.moveaxis(a, -1, 0) if self.first else a
-
-    def leave(self, a: Array) -> Array:
-        return jnp.moveaxis(a, 0, -1) if self.first else a
-
-    def each(self, a: Array) -> Array:
-        return self.enter(a[None, None])
-
-    def flip(self, a: Array) -> Array:
-        return a.mT if self.first else blocks.transpose(a)
-
-    def times(self, a: Array, b: Array) -> Array:
-        return matmul(a, b) if self.first else product(self.route, a, b)
-
-    def gram(self, a: Array) -> Array:
-        return matmul(a, a.mT) if self.first else outer(self.route, a)
-
-    def squares(self, a: Array) -> Array:
-        return blocks.squares(self.route, self.leave(a))
-
-    def pivots(self, a: Array) -> Array:
-        """(p, lanes) in either layout."""
-        return a.diagonal(0, 1, 2).T if self.first else blocks.pivots(self.route, a)
-
-    def eye(self, like: Array) -> Array:
-        return self.enter(jnp.asarray(np.eye(like.shape[1])[..., None], like.dtype))
-
-
-def _polished(stack: _Stack, base: Array, change: Array, turn: Array) -> tuple[Array, Array]:
+def _polished(held: Held, base: Array, change: Array, turn: Array) -> tuple[Array, Array]:
     """A last Newton-Schulz step, on F = Q - I, which leaves Q orthogonal to the precision of F."""
-    step = turn - stack.eye(turn)
-    defect = step + stack.flip(step) + stack.gram(step)
-    step = step - 0.5 * stack.times(defect, turn)
-    return step + stack.eye(turn), change - stack.times(base, step)
+    step = turn - held.eye(turn)
+    defect = step + held.flip(step) + held.dots(step, step)
+    step = step - 0.5 * held.times(defect, turn)
+    return step + held.eye(turn), change - held.times(base, step)
 
 
-def _iterated(stack: _Stack, base: Array, change: Array, unturned: Array) -> tuple[Array, ...]:
+def _iterated(held: Held, base: Array, change: Array, unturned: Array) -> tuple[Array, ...]:
     """By X ← α (3 - α² X Xᵀ) X / 2, which takes every singular value to 1. Also, where it failed.
 
     While the values lie in [low, 1], α² = 3 / (1 + low + low²) lifts the smallest the most. `low`
     starts as a guess from the pivots; a wrong one only costs steps.
     """
-    each, eye, eps = stack.each, stack.eye(base), float(jnp.finfo(base.dtype).eps)
-    x = stack.times(stack.flip(base), base + change)
-    gram = stack.gram(x)
-    norm = lax.sqrt(lax.sqrt(stack.squares(gram)))
-    low = 0.5 * (stack.pivots(base) * (stack.pivots(base) + stack.pivots(change))).min(0) / norm
+    each, eye, eps = held.each, held.eye(base), float(jnp.finfo(base.dtype).eps)
+    x = held.times(held.flip(base), base + change)
+    gram = held.dots(x, x)
+    norm = lax.sqrt(lax.sqrt(held.squares(gram)))
+    low = 0.5 * (held.pivots(base) * (held.pivots(base) + held.pivots(change))).min(0) / norm
     # The last step squares the defect, and what is left must be small beside the residual.
-    enough = 8 * eps * jnp.clip(lax.sqrt(unturned / stack.squares(base)), 1e-4, 1)
+    enough = 8 * eps * jnp.clip(lax.sqrt(unturned / held.squares(base)), 1e-4, 1)
 
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         x, gram, low, growth, going, count = state
@@ -89,17 +51,17 @@ def _iterated(stack: _Stack, base: Array, change: Array, unturned: Array) -> tup
         linear = jnp.where(going, 1.5 * lax.sqrt(square), 1)
         cubic = jnp.where(going, 0.5 * square * lax.sqrt(square), 0)
         linear, cubic = lax.optimization_barrier((linear, cubic))
-        x = stack.times(each(linear) * eye - each(cubic) * gram, x)
-        gram = stack.gram(x)
-        going &= stack.squares(gram - eye) > enough
+        x = held.times(each(linear) * eye - each(cubic) * gram, x)
+        gram = held.dots(x, x)
+        going &= held.squares(gram - eye) > enough
         return x, gram, low * (linear - cubic * low**2), growth * linear, going, count + 1
 
     shrink, hopeful = each(fenced(1 / norm)), low > eps**0.75
     start = x * shrink, gram * shrink**2, low, jnp.ones_like(low), hopeful, 0
     x, *_, growth, going, _ = lax.while_loop(lambda s: s[4].any() & (s[5] < _STEPS), step, start)
-    turn, residual = _polished(stack, base, change, x)
+    turn, residual = _polished(held, base, change, x)
     # Rounding turns Q by eps times the condition number, which adds its square to the minimum.
-    sound = hopeful & ~going & (stack.squares(residual) > eps * norm * growth / 64)
+    sound = hopeful & ~going & (held.squares(residual) > eps * norm * growth / 64)
     return turn, residual, ~sound
 
 
@@ -162,35 +124,37 @@ def _rotated(route: Route, base: Array, change: Array) -> tuple[Array, Array]:
     )
 
 
-def _careful(stack: _Stack, base: Array, change: Array) -> tuple[Array, Array]:
+def _careful(held: Held, base: Array, change: Array) -> tuple[Array, Array]:
     size = base.shape[1]
     if size > routes.ROTATED_SIZE:
-        left, _, right = jnp.linalg.svd(stack.times(stack.flip(base), base + change))
-        return _polished(stack, base, change, stack.times(left, right))
-    turn, residual = _rotated(stack.route.for_repairs(size), stack.leave(base), stack.leave(change))
-    return stack.enter(turn), stack.enter(residual)
+        left, _, right = jnp.linalg.svd(held.times(held.flip(base), base + change))
+        return _polished(held, base, change, held.times(left, right))
+    turn, residual = _rotated(
+        held.route.for_repairs(size), held.to_lanes(base), held.to_lanes(change)
+    )
+    return held.from_lanes(turn), held.from_lanes(residual)
 
 
 def align(route: Route, a: Array, b: Array) -> tuple[Array, Array, Array]:
     """Q, A - B Q and its sum of squares, for triangles `a` and `b`. Not differentiable."""
-    stack = _Stack(route)
-    a, b, each = stack.enter(a), stack.enter(b), stack.each
+    held = Held(route, route.arithmetic is Arithmetic.LIBRARY)
+    a, b, each = held.from_lanes(a), held.from_lanes(b), held.each
     # The iteration takes eighth powers, which must stay in range.
-    unit = lax.sqrt(jnp.minimum(stack.squares(a) + stack.squares(b), jnp.finfo(a.dtype).max))
+    unit = lax.sqrt(jnp.minimum(held.squares(a) + held.squares(b), jnp.finfo(a.dtype).max))
     unit = fenced(rules.nonzero(unit))
     shrink = each(fenced(1 / unit))
     base, change = fenced(b * shrink), fenced((a - b) * shrink)
-    unturned = stack.squares(change)
-    turn, residual, failed = _iterated(stack, base, change, unturned)
-    again, axis = partial(_careful, stack), 0 if stack.first else -1
+    unturned = held.squares(change)
+    turn, residual, failed = _iterated(held, base, change, unturned)
+    again, axis = partial(_careful, held), 0 if held.first else -1
     turn, residual = repaired(
         (turn, residual), failed & (unturned > 0), again, (base, change), axis
     )
     # Any Q gives an upper bound, and Q = I gives an exact zero for equal factors.
-    least = stack.squares(residual)
-    better = least < unturned
+    least = held.squares(residual)
+    better = fenced(least) < unturned
     return (
-        stack.leave(jnp.where(each(better), turn, stack.eye(a))),
-        stack.leave(jnp.where(each(better), residual * each(unit), a - b)),
+        held.to_lanes(fenced(jnp.where(each(better), turn, held.eye(a)))),
+        held.to_lanes(fenced(jnp.where(each(better), residual * each(unit), a - b))),
         jnp.where(better, least, unturned) * unit * unit,
     )

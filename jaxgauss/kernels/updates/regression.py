@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels.algebra import blocks, rules
+from jaxgauss.kernels.algebra.held import Held
 from jaxgauss.kernels.algebra.layout import from_lanes
 from jaxgauss.kernels.algebra.products import flipped, matmul, product
 from jaxgauss.kernels.algebra.repair import where_needed
-from jaxgauss.kernels.algebra.tall import Tall
 from jaxgauss.kernels.densities import least_squares
 from jaxgauss.kernels.densities.maps import affine, times
 from jaxgauss.kernels.engine.primitive import run
@@ -21,19 +21,19 @@ from jaxgauss.kernels.updates import update
 
 def _noisy_kernel(route: Route, effect: Array, residual: Array) -> list[Array]:
     """The posterior of a standard normal u, given `residual` = `effect` u + unit noise."""
-    tall = Tall.of(route, effect.shape[1], residual.shape[1] + effect.shape[2])
+    held = Held.for_vectors(route, effect.shape[1], residual.shape[1] + effect.shape[2])
     # Reversing the coordinates makes the transposed whitener lower triangular, unless they moved.
-    found = least_squares.span(tall, tall.columns(effect[..., ::-1]))
-    misfit, fitted = least_squares.solve(tall, found, tall.enter(residual))
-    order, whitener = tall.to_lanes(found.order), tall.to_lanes(found.whitener)
+    found = least_squares.span(held, held.columns(effect[..., ::-1]))
+    misfit, fitted = least_squares.solve(held, found, held.enter(residual))
+    order, whitener = held.to_lanes(found.order), held.to_lanes(found.whitener)
     root = product(route, flipped(order), flipped(whitener))[::-1, ::-1]
     moved = ~rules.every_row(blocks.pivots(route, order) == 1)[None, None]
     rotated = partial(blocks.square_root, route.for_repairs(), root, jnp.zeros_like(root[0]))
     return [
         from_lanes(route, where_needed(route, moved, rotated, root)),
-        tall.leave(tall.times(fitted, found.order))[..., ::-1],
-        tall.leave(tall.sum(misfit**2, 1) + tall.sum(fitted**2, 1)),
-        least_squares.volume(tall, found),
+        held.leave(held.times(fitted, found.order))[..., ::-1],
+        held.leave(held.sum(misfit**2, 1) + held.sum(fitted**2, 1)),
+        least_squares.volume(held, found),
     ]
 
 

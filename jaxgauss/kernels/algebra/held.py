@@ -1,4 +1,4 @@
-"""Arithmetic on sets of vectors, written once for the two ways in which a tile can hold them."""
+"""Arithmetic that is written once for the two ways in which a tile can hold its matrices."""
 
 from typing import NamedTuple
 
@@ -12,17 +12,17 @@ from jaxgauss.kernels.algebra.products import flipped, matmul, product
 from jaxgauss.kernels.routes import Arithmetic, Route
 
 
-class Tall(NamedTuple):
-    """Matrices are (rows, columns, lanes) if the vectors are few and short.
+class Held(NamedTuple):
+    """Matrices (rows, columns, lanes), or with the lanes `first`, where the library wants them.
 
-    Otherwise the lanes come `first`, and XLA fuses a chain of products into one pass.
+    There XLA also fuses a chain of products into one pass, which suits long vectors.
     """
 
     route: Route
     first: bool
 
     @classmethod
-    def of(cls, route: Route, length: int, count: int) -> "Tall":
+    def for_vectors(cls, route: Route, length: int, count: int) -> "Held":
         """For `count` vectors of this `length` in each problem."""
         long = length > routes.TALL_SIZE or length * count > routes.TALL_NUMBERS
         return cls(route, long or route.arithmetic is Arithmetic.LIBRARY)
@@ -42,6 +42,23 @@ class Tall(NamedTuple):
 
     def from_lanes(self, a: Array) -> Array:
         return from_lanes(self.route, a) if self.first else a
+
+    def each(self, a: Array) -> Array:
+        """One number for each lane, as a 1 × 1 matrix."""
+        return self.from_lanes(a[None, None])
+
+    def eye(self, like: Array) -> Array:
+        return self.from_lanes(jnp.eye(like.shape[1], dtype=like.dtype)[..., None])
+
+    def flip(self, a: Array) -> Array:
+        return a.mT if self.first else blocks.transpose(a)
+
+    def pivots(self, a: Array) -> Array:
+        """(p, lanes), however it is held."""
+        return a.diagonal(0, 1, 2).T if self.first else blocks.pivots(self.route, a)
+
+    def squares(self, a: Array) -> Array:
+        return blocks.squares(self.route, self.to_lanes(a))
 
     def times(self, a: Array, b: Array) -> Array:
         return matmul(a, b) if self.first else product(self.route, a, b)
