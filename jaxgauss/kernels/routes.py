@@ -79,6 +79,8 @@ SHORT_NUMBERS = {False: 640, True: 1024}
 """The most numbers in a dataset that is summed in the lanes, by whether the program is `alone`."""
 SHORT_DATASET = 32
 """Up to this many rows, a dataset is rotated in the lanes."""
+QR_NUMBERS = 2**14
+"""Up to this many numbers, LAPACK's QR repairs a dataset faster than a second pass does."""
 INFORMATION_COUNT = 8
 """From this many observations, an update tries the information form before it rotates."""
 MANY_OBSERVATIONS = 16
@@ -219,6 +221,12 @@ def evened(count: int, most: int) -> int:
     length = -(-count // max(-(-count // most), 1))
     step = VECTOR_LANES if most >= VECTOR_LANES else 1
     return min(max(length + -length % step, min(most, TILE_LANES)), count)
+
+
+def block_count(count: int) -> int:
+    """Blocks for `count` rows. If a few more divide them evenly, the rows need no padding."""
+    least = -(-count // BLOCK_ROWS)
+    return next((n for n in range(least, least + min(3 * least, 64)) if count % n == 0), least)
 
 
 def point_span(row_bytes: int) -> int:

@@ -73,7 +73,7 @@ class Block(NamedTuple):
 def by_blocks(route: Route, rows: Rows, summarise: Callable[[Block], Summary]) -> Summary:
     """`summarise` of each block, joined along the block axis."""
     lanes, count, _ = rows.x.shape
-    blocks = -(-count // routes.BLOCK_ROWS)
+    blocks = routes.block_count(count)
     length = -(-count // blocks)
     steps = min(-(-rows.x.nbytes // routes.TILE_BYTES), blocks) if route.tiled else 1
     group = -(-blocks // steps)
@@ -111,6 +111,8 @@ def packed_index(size: int) -> np.ndarray:
 
 def block_sum(a: Array) -> Array:
     """The sum over the block axis, pairwise, so that its error grows with the log of the count."""
+    # Or XLA would merge it with the sum within blocks, into one that is several times slower.
+    a = lax.optimization_barrier(a) if a.shape[1] > 1 else a
     while a.shape[1] > _SAMPLE:
         a = jnp.pad(a, [(0, -a.shape[1] % _SAMPLE * (axis == 1)) for axis in range(a.ndim)])
         a = lax.optimization_barrier(a.reshape(len(a), -1, _SAMPLE, *a.shape[2:]).sum(2))

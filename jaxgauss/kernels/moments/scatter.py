@@ -1,7 +1,7 @@
 """The mean of a dataset and a square root of its scatter, Σ w (x - mean)(x - mean)ᵀ.
 
 Three methods, each for the datasets on which the one before lost digits: the Gram matrix; the Gram
-matrix of the data whitened by a first estimate; and orthogonal transformations.
+matrix of the data whitened by a first estimate, or plain QR; and rotations that find the rank.
 """
 
 from functools import partial
@@ -59,21 +59,24 @@ def _rank(kind: Kind, rows: Rows) -> Array:
     return live - 1 if kind.centred else live
 
 
+def _upper(route: Route, rows: Rows) -> Array:
+    """R of the centred rows' QR factorisation."""
+    triangles = by_blocks(route, rows, lambda block: gram.triangle(route, block.columns))
+    stacked = triangles.reshape(len(triangles), -1, triangles.shape[-1])
+    return gram.triangle(route, stacked.mT) if triangles.shape[1] > 1 else stacked
+
+
 def _orthogonal(route: Route, kind: Kind, rows: Rows) -> Array:
     _, count, size = rows.x.shape
-    if count > max(size, routes.SHORT_DATASET):
-        triangles = by_blocks(route, rows, lambda block: gram.triangle(route, block.columns))
-        short = triangles.reshape(len(triangles), -1, size)
-        short = gram.triangle(route, short.mT) if triangles.shape[1] > 1 else short
-    else:
-        short = rows.centred()
+    short = _upper(route, rows) if count > max(size, routes.SHORT_DATASET) else rows.centred()
     columns = blocks.transpose(to_lanes(route, short))
     if kind.definite:
         return from_lanes(route, blocks.square_root(route, columns, 0 * columns[:, 0]))
     return from_lanes(route, gram.ranked(route, columns, _rank(kind, rows)))
 
 
-def _rewhitened(route: Route, kind: Kind, rows: Rows, rough: Array) -> Array:
+def _rewhitened(route: Route, rows: Rows, rough: Array) -> tuple[Array, Array]:
+    """The factor, in the lanes, and whether it kept its digits."""
     first = gram.preconditioner(route, to_lanes(route, rough))
     whitener = from_lanes(route, blocks.inverse(route, first))[:, None]
 
@@ -83,10 +86,17 @@ def _rewhitened(route: Route, kind: Kind, rows: Rows, rough: Array) -> Array:
 
     white = to_lanes(route, block_sum(by_blocks(route, rows, whitened_gram)))
     second = blocks.cholesky(route, white)
-    lower = product(route, first, second)
-    sound = blocks.kept_digits(route, second, lanes.diagonal(white)) & (
-        _rank(kind, rows) >= len(lower)
-    )
+    return product(route, first, second), blocks.kept_digits(route, second, lanes.diagonal(white))
+
+
+def _again(route: Route, kind: Kind, rows: Rows, rough: Array) -> Array:
+    library = route.tiled and route.arithmetic is Arithmetic.LIBRARY
+    if library and rows.x[0].size <= routes.QR_NUMBERS:
+        upper = _upper(route, rows)
+        lower, sound = to_lanes(route, upper.mT * jnp.sign(upper.diagonal(0, 1, 2))[:, None]), True
+    else:
+        lower, sound = _rewhitened(route, rows, rough)
+    sound &= _rank(kind, rows) >= len(lower)
     # A pivot near the rounding error may stand for a zero, which only the last method can tell.
     sound &= rules.every_row(blocks.pivots(route, lower) > 16 * blocks.dependence_floor(lower))
     return repaired(from_lanes(route, lower), ~sound, partial(_orthogonal, route, kind), (rows,), 0)
@@ -132,7 +142,7 @@ def _full(route: Route, kind: Kind, x: Array, weights: Array | None) -> Scatter:
         root = _orthogonal(route.for_repairs(size) if kind.rare else route, kind, rows)
     else:
         root, rough, sound = gram.factorise(route, raw, total[:, None], rows.offset)
-        again = partial(_rewhitened, route.for_repairs(size), kind)
+        again = partial(_again, route.for_repairs(size), kind)
         root = repaired(root, finite & ~sound, again, (rows, rough), axis=0)
     return Scatter(shift, rows.offset, jnp.where(finite[:, None, None], root, jnp.nan))
 
