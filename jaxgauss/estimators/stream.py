@@ -17,6 +17,7 @@ from jaxgauss.host import aligned
 
 _PIECE_NUMBERS = 2**21
 _PIECE_ROWS = 64
+_SHRINK = 16
 
 
 def _chunks(chunks: Iterable[Any]) -> Iterator[tuple[Any, Any, np.dtype]]:
@@ -75,11 +76,14 @@ class _Pieces:
             self.weights = np.ones(self.shape[:-1], self.dtype)
         return self.weights
 
-    def flush(self) -> tuple[Any, Any]:
-        if self.filled < self.shape[-2]:
-            self.x[..., self.filled :, :] = self._weights()[..., self.filled :] = 0
-        self.filled = 0
-        return self.x, self.weights
+    def flush(self, *, only: bool = False) -> tuple[Any, Any]:
+        """The `only` piece of a short stream takes one of a few shorter lengths."""
+        filled, length, self.filled = self.filled, self.shape[-2], 0
+        while only and length >= _SHRINK * max(filled, _PIECE_ROWS):
+            length //= _SHRINK
+        if filled < length:
+            self.x[..., filled:length, :] = self._weights()[..., filled:length] = 0
+        return self.x[..., :length, :], None if self.weights is None else self.weights[..., :length]
 
 
 def fit_stream(
@@ -125,7 +129,7 @@ def fit_stream(
             raise ValueError("chunks is empty, so the number of columns is unknown")
         if pieces.filled:
             bar.update(pieces.filled)
-            absorb(*pieces.flush())
+            absorb(*pieces.flush(only=total is None))
     if total is None:
         total = Moments.from_data(
             np.zeros((*pieces.shape[:-2], 0, pieces.shape[-1])), covariance=covariance
