@@ -32,7 +32,9 @@ def test_few_problems(rng, dtype, count, size):
     conform("logpdf", "full", problem(rng, (count,), size, dtype=dtype))
 
 
-@pytest.mark.parametrize("size", sides(routes.SCALAR_POINT_SIZE))
+@pytest.mark.parametrize(
+    "size", sides(routes.SCALAR_POINT_SIZE) + sides(routes.SCALAR_DISTANCE_SIZE)
+)
 @pytest.mark.parametrize("rows", sides(routes.MANY_POINTS - 1))
 def test_many_points(rng, dtype, rows, size):
     conform("score_samples", "full", problem(rng, (3,), size, rows=rows, dtype=dtype))
@@ -49,7 +51,7 @@ def test_many_observations(rng, dtype, seen):
 
 
 @pytest.mark.parametrize("structure", ["full", "diagonal"])
-@pytest.mark.parametrize("rows", [*sides(routes.BLOCK_ROWS), routes.TILE_BYTES // 4 + 77])
+@pytest.mark.parametrize("rows", [*sides(routes.BLOCK_ROWS), 5003, routes.TILE_BYTES // 4 + 77])
 def test_blocks_of_rows(rng, rows, structure):
     conform("fit", structure, problem(rng, (2,), 2, rows=rows, dtype=np.float32), units=30)
 

@@ -59,6 +59,8 @@ MANY_POINTS = 32
 """From this many points per Gaussian, or twice a small order, the factor is inverted."""
 SCALAR_POINT_SIZE = 8
 """The largest order at which work on each point is written out entry by entry."""
+SCALAR_DISTANCE_SIZE = 24
+"""The same for distances on a CPU, which have one result and so stay one vectorised loop."""
 SUMMED_GRAM_SIZE = 16 if jax.__version_info__ >= (0, 11) else 0
 """The largest order at which a Gram matrix is a sum of products and not a matrix product."""
 BLOCK_ROWS = 2048

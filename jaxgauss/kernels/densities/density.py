@@ -67,7 +67,9 @@ def _image_entries(matrix: Array, x: Array, mean: Array, part: slice = slice(Non
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _squared_image(route: Route, matrix: Array, x: Array, mean: Array) -> Array:
     """|matrix (x - mean)|² for triangles (lanes, p, p) and points (lanes, n, p), in one pass."""
-    if matrix.shape[-1] > routes.SCALAR_POINT_SIZE:
+    if matrix.shape[-1] > (
+        routes.SCALAR_DISTANCE_SIZE if route.tiled else routes.SCALAR_POINT_SIZE
+    ):
         distance = lax.optimization_barrier((matmul(x - mean, matrix.mT) ** 2).sum(-1))
         return explained(distance, x, mean)
     if len(matrix) > 1:
