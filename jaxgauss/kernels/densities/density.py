@@ -21,6 +21,7 @@ from jaxgauss.kernels.algebra.layout import (
 )
 from jaxgauss.kernels.algebra.products import flipped, matmul, outer, product, triangle
 from jaxgauss.kernels.algebra.scalar import Entries
+from jaxgauss.kernels.densities import maps
 from jaxgauss.kernels.engine.fused import Fused, evenly
 from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.factors.factor import volume_entries
@@ -183,25 +184,21 @@ def _distance_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[
 def _whiten_kernel(route: Route, lower: Array, x: Array, mean: Array) -> list[Array]:
     lower, residual = to_lanes(route, lower), x - mean
     if _many(residual):
-        white = matmul(residual, from_lanes(route, blocks.inverse(route, lower)).mT)
-    else:
-        white = points_from_lanes(
-            route, blocks.solve(route, lower, points_to_lanes(route, residual))
-        )
+        whitener = from_lanes(route, blocks.inverse(route, lower))
+        return [maps.images(jnp.where(_definite(route, lower), whitener, jnp.nan), residual)]
+    white = points_from_lanes(route, blocks.solve(route, lower, points_to_lanes(route, residual)))
     return [jnp.where(_definite(route, lower), white, jnp.nan)]
+
+
+def _streams(size: int) -> int:
+    return max(routes.MANY_POINTS, routes.LONG_DATASET * size)
 
 
 def _per_point(kernel: Any, fused: Fused, matrix: Array, x: Array, mean: Array) -> Array:
     size = matrix.shape[-1]
-    return run(
-        kernel,
-        [matrix],
-        [x, mean],
-        [(1,)],
-        size=size,
-        streams=max(routes.MANY_POINTS, routes.LONG_DATASET * size),
-        fused=fused,
-    )[0][..., 0]
+    return run(kernel, [matrix], [x, mean], [(1,)], size=size, streams=_streams(size), fused=fused)[
+        0
+    ][..., 0]
 
 
 def logpdf(x: Array, mean: Array, cov: Array) -> Array:
@@ -231,4 +228,6 @@ def total_distance(lower: Array, columns: Array) -> Array:
 
 def whiten(lower: Array, x: Array, mean: Array) -> Array:
     size = lower.shape[-1]
-    return run(_whiten_kernel, [lower], [x, mean], [(size,)], size=size)[0]
+    # A library product would store all the residuals first.
+    streams = _streams(size) if size < routes.SCALAR_POINT_SIZE else math.inf
+    return run(_whiten_kernel, [lower], [x, mean], [(size,)], size=size, streams=streams)[0]

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra.layout import row_major
+from jaxgauss.kernels.algebra.layout import fenced, row_major
 from jaxgauss.kernels.engine.fused import Fused
 from jaxgauss.kernels.routes import Arithmetic
 
@@ -117,6 +117,9 @@ def _tiled(
 
     def compute(start: Array | int) -> list[Array]:
         tiles = call.kernel(route, *(cut(a, index, start) for a, index in operands))
+        if route.tiled and math.prod(batch[:axis]) > 1:
+            # Or the kernel's loop would run in the order of the result, across the problems.
+            tiles = [fenced(row_major(tile)) for tile in tiles]
         return [
             jnp.moveaxis(
                 jnp.broadcast_to(tile, result.tile_shape(lanes, math.prod(points))).reshape(
