@@ -92,6 +92,18 @@ def test_gradient_of_the_density(rng, size, rank, count):
 
 
 @pytest.mark.exhaustive
+def test_gradient_of_whitening_over_spans_of_points(rng, x64):
+    variance, loadings, x = (np.float64(a[2]) for a in model(rng, 40, 2, 30_000))
+    pull = x @ np.linalg.inv(dense(variance, loadings))
+
+    def total(loadings, x):
+        return 0.5 * (Gaussian.low_rank(0, variance, loadings).whiten(x) ** 2).sum()
+
+    found = jax.jit(jax.grad(total, (0, 1)))(loadings, x)
+    oracle.assert_close(found, (-pull.T @ pull @ loadings, pull), 10**6)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("size", [20, 300])
 def test_second_derivatives_with_and_without_pivoting(rng, x64, size):
     variance, loadings, x = (np.float64(a[:2]) for a in model(rng, size, 3, 1))

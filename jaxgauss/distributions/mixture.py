@@ -16,7 +16,7 @@ from jaxgauss.distributions import batch, limits
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.mixtures.em_blocks import along
+from jaxgauss.kernels.algebra.rules import along
 
 
 @jax.tree_util.register_dataclass

@@ -51,10 +51,10 @@ LONG_SUM, SMALL_PRODUCT = 512 if _RECENT else 128, 256
 """A CPU takes a sum of up to that length in the lanes, if the product has so few entries."""
 ROLLED_SUM = 25 if _RECENT else math.inf
 """From this length it does so in a loop, which older compilers do not vectorise."""
-UNROLLED_PRODUCT = {"matrix": 24, "flipped": 20, "vector": 32}
+UNROLLED_PRODUCT = {"matrix": 24, "flipped": 12, "vector": 32}
 """The longest sum at which a product with the batch first is written out, by its right side."""
-UNROLLED_STEPS, STRIDED_SUM = 2**14, 10
-"""The most multiplications in it, and the longest sum that reads a flipped side where it lies."""
+UNROLLED_STEPS = 2**14
+"""The most multiplications in it, unless the sum is too short for the library."""
 MANY_POINTS = 32
 """From this many points per Gaussian, or twice a small order, the factor is inverted."""
 SCALAR_POINT_SIZE = 8
@@ -191,6 +191,13 @@ def are_many(count: int, size: int) -> bool:
 def scores_densely(count: int, size: int) -> bool:
     """Whether `count` points pay for making a low-rank covariance dense."""
     return size <= DENSE_SCORES and 2 * count >= size**2
+
+
+def low_rank_streams(rank: int) -> float:
+    """The `streams` of a low-rank density. JAX 0.10 fuses its products well only within tiles."""
+    return (
+        max(2 * MANY_POINTS, LONG_DATASET * rank) if jax.__version_info__ >= (0, 11) else math.inf
+    )
 
 
 def informs(route: Route, seen: int, hidden: int) -> bool:

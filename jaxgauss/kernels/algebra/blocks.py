@@ -53,8 +53,7 @@ def pivots(route: Route, lower: Array) -> Array:
 def _pivots_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # The transpose of a strided slice is a pad that XLA does not vectorise.
     eye = jnp.eye(len(*tangents), dtype=bool)[..., None]
-    # Without the barrier, that transpose would compute the cotangent again for each entry.
-    return pivots(route, *primals), lax.optimization_barrier(jnp.where(eye, tangents[0], 0).sum(1))
+    return pivots(route, *primals), jnp.where(eye, tangents[0], 0).sum(1)
 
 
 def squares(route: Route, a: Array) -> Array:

@@ -10,7 +10,7 @@ from jax.interpreters import ad, mlir
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.layout import fenced, from_lanes, row_major, to_lanes, transposed
+from jaxgauss.kernels.algebra.layout import fenced, from_lanes, row_major, to_lanes
 from jaxgauss.kernels.routes import Arithmetic, Route
 
 
@@ -110,8 +110,6 @@ def _batch_first(route: Route, a: Array, b: Array, forms: tuple[Form, Form]) -> 
     kind = "vector" if columns == 1 else "flipped" if forms[1].flipped else "matrix"
     cheap = rows * inner * columns <= routes.UNROLLED_STEPS or inner < routes.FUSED_PRODUCT
     if cheap and 0 < inner <= routes.UNROLLED_PRODUCT[kind]:
-        if kind == "flipped" and inner > routes.STRIDED_SUM:
-            b = transposed(route, b.mT)
         # Written out, the product is one loop on all cores, vectorised along the rows of b.
         whole = rules.total(a[:, :, k : k + 1] * b[:, k : k + 1] for k in range(inner))
         return row_major(whole) if route.tiled else whole

@@ -16,13 +16,15 @@ Values = TypeVar("Values")
 _ROUNDS = 8
 
 
-def where_needed(route: Route, needed: Array, compute: Callable[[], Array], usual: Array) -> Array:
-    """`compute()` where it is `needed`, which is rare. A GPU would lose more by waiting to know."""
+def where_needed(
+    route: Route, needed: Array, compute: Callable[[], Array], usual: Array, *, heavy: bool = False
+) -> Array:
+    """`compute()` where it is `needed`, which is rare. A GPU waits to know only if `heavy`."""
 
     def selected() -> Array:
         return jnp.where(needed, compute(), usual)
 
-    return lax.cond(needed.any(), selected, lambda: usual) if route.tiled else selected()
+    return lax.cond(needed.any(), selected, lambda: usual) if route.tiled or heavy else selected()
 
 
 def repaired(

@@ -52,6 +52,14 @@ def row_peak(a: Array, axis: int = 0) -> Array:
     return reduce(lax.max, map(abs, rows(a, axis)))
 
 
+def along(a: Array, axis: int, add: bool = True) -> Array:
+    """The sum, or else the maximum, over an axis that may be short and need not be the first."""
+    a = jnp.moveaxis(a, axis, 0)
+    if len(a) > 2 * routes.PANEL:
+        return a.sum(0) if add else a.max(0)
+    return reduce(jnp.add if add else jnp.maximum, rows(a))
+
+
 def every_row(a: Array) -> Array:
     return row_sum(jnp.where(a, 0, 1)) == 0
 

@@ -68,9 +68,8 @@ def _image_entries(matrix: Array, x: Array, mean: Array, part: slice = slice(Non
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _squared_image(route: Route, matrix: Array, x: Array, mean: Array) -> Array:
     """|matrix (x - mean)|² for triangles (lanes, p, p) and points (lanes, n, p), in one pass."""
-    if matrix.shape[-1] > (
-        routes.SCALAR_DISTANCE_SIZE if route.tiled else routes.SCALAR_POINT_SIZE
-    ):
+    largest = routes.SCALAR_DISTANCE_SIZE if route.tiled else routes.SCALAR_POINT_SIZE
+    if matrix.shape[-1] > largest:
         distance = lax.optimization_barrier((matmul(x - mean, matrix.mT) ** 2).sum(-1))
         return explained(distance, x, mean)
     if len(matrix) > 1:
@@ -196,9 +195,10 @@ def _streams(size: int) -> int:
 
 def _per_point(kernel: Any, fused: Fused, matrix: Array, x: Array, mean: Array) -> Array:
     size = matrix.shape[-1]
-    return run(kernel, [matrix], [x, mean], [(1,)], size=size, streams=_streams(size), fused=fused)[
-        0
-    ][..., 0]
+    (value,) = run(
+        kernel, [matrix], [x, mean], [(1,)], size=size, streams=_streams(size), fused=fused
+    )
+    return value[..., 0]
 
 
 def logpdf(x: Array, mean: Array, cov: Array) -> Array:

@@ -83,11 +83,12 @@ def span(held: Held, columns: Array) -> Span:
     eye = blocks.identity(gram)
     whitener = blocks.inverse(route, blocks.cholesky(route, gram + eye))
     sizes = blocks.pivots(route, gram) + 1
-    lost, length = rules.row_peak(sizes * rules.row_sum(whitener**2)), rules.row_peak(sizes) ** 0.5
-    whitener, eye, loss = held.from_lanes(whitener), held.from_lanes(eye), held.each(lost * length)
+    lost, length = sizes * rules.row_sum(whitener**2), rules.row_peak(sizes) ** 0.5
+    loss = held.each(rules.row_peak(lost) * length)
+    whitener, eye = held.from_lanes(whitener), held.from_lanes(eye)
     basis = held.times(whitener, columns)
     found = Span(basis, whitener, eye, jnp.zeros_like(held.sum(basis, 0)), loss)
-    sound = (lost < routes.LOST_UNITS) & (length * rules.rounding(length) < 1)
+    sound = rules.every_row(lost < routes.LOST_UNITS) & (length * rules.rounding(length) < 1)
     hard = ~sound & ~jnp.isnan(rules.row_sum(sizes))
     return repaired(found, hard, partial(_reflected, held), (columns,), 0 if held.first else -1)
 

@@ -24,7 +24,7 @@ from jaxgauss.kernels.factors import ridge, roots
 from jaxgauss.kernels.routes import Route
 
 _Points = tuple[Array, Array, Array]
-"""Tiles of x and the mean, and the inverse of the noise. Each user scales them within its pass."""
+"""Tiles of x and the mean, and the inverse of the noise. Scaling is left to each pass."""
 
 
 def _held(route: Route, loadings: Array, x: Array, mean: Array) -> Held:
@@ -49,8 +49,9 @@ def _whitened(held: Held, found: Span, points: _Points, finish: Callable[[Array]
     plain = fenced(finish(y - held.through(y, found.basis, link)))
     # Points that stream past untiled must not all be stored on the slow path either.
     span = routes.span(lanes * size // routes.LONG_DATASET + 1, held.route.tiled)
-    again = partial(spans.mapped, careful, span if held.first else routes.TALL_NUMBERS, (x, mean))
-    return where_needed(held.route, found.loss > routes.LOST_UNITS * size**0.5, again, plain)
+    again = partial(spans.mapped, careful, span) if held.first else lambda tiles: careful(*tiles)
+    rough = found.loss > routes.LOST_UNITS * size**0.5
+    return where_needed(held.route, rough, partial(again, (x, mean)), plain, heavy=True)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -98,7 +99,7 @@ def _whiten_kernel(route: Route, loadings: Array, spread: Array, x: Array, mean:
 def terms(loadings: Array, spread: Array, x: Array, mean: Array) -> tuple[Array, Array]:
     """The squared distance and ln det Σ, for Σ = diag(spread²) + loadings loadingsᵀ."""
     matrices, rank = [loadings, spread[..., None, :]], loadings.shape[-1]
-    streams = max(2 * routes.MANY_POINTS, routes.LONG_DATASET * rank)
+    streams = routes.low_rank_streams(rank)
     distance, volume = run(
         _terms_kernel, matrices, [x, mean], [(1,), (1, 1)], size=rank, streams=streams
     )

@@ -8,12 +8,7 @@ from jax import Array
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.layout import (
-    fenced,
-    points_from_lanes,
-    points_to_lanes,
-    to_lanes,
-)
+from jaxgauss.kernels.algebra.layout import fenced, points_from_lanes, points_to_lanes, to_lanes
 from jaxgauss.kernels.algebra.products import matmul, product
 from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.routes import Route

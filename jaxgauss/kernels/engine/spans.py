@@ -25,10 +25,7 @@ def mapped(function: Callable[..., Array], span: int, tiles: Sequence[Array]) ->
         return function(*tiles)
 
     def advance(index: Array, whole: Array) -> Array:
-        cut, start = (
-            window(index * span, span, count, 1)[0],
-            jnp.minimum(index * span, count - span),
-        )
+        cut, _ = window(start := jnp.minimum(index * span, count - span), span, count, 1)
         part = function(*(cut(a) if a.shape[1] > 1 else a for a in tiles))
         return lax.dynamic_update_slice_in_dim(whole, part, start, 1)
 

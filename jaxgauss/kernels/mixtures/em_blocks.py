@@ -1,7 +1,7 @@
 """What both forms of EM's pass share: the model, the sums, and the loop over blocks of rows."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra.rules import along
 from jaxgauss.kernels.engine.spans import fold
 from jaxgauss.kernels.moments.rows import block_sum, weighted
 from jaxgauss.kernels.routes import Route
@@ -36,13 +36,6 @@ class Sums(NamedTuple):
     first: Array
     second: Array
     log_likelihood: Array
-
-
-def along(a: Array, axis: int, add: bool = True) -> Array:
-    a = jnp.moveaxis(a, axis, 0)
-    if len(a) > 2 * routes.PANEL:
-        return a.sum(0) if add else a.max(0)
-    return reduce(jnp.add if add else jnp.maximum, rules.rows(a))
 
 
 def share(model: Model, distance: Array, weights: Array) -> tuple[Array, Array]:

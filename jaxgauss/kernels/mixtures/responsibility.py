@@ -16,8 +16,9 @@ from jaxgauss.kernels.algebra import blocks, rules
 from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes, transposed
 from jaxgauss.kernels.algebra.products import cross_products, matmul, outer, product
 from jaxgauss.kernels.algebra.repair import repaired
+from jaxgauss.kernels.algebra.rules import along
 from jaxgauss.kernels.engine.primitive import run
-from jaxgauss.kernels.mixtures.em_blocks import Model, Sums, add_up, along, share
+from jaxgauss.kernels.mixtures.em_blocks import Model, Sums, add_up, share
 from jaxgauss.kernels.mixtures.em_expanded import expanded_sums, reach
 from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.updates import masked

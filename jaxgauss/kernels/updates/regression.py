@@ -30,7 +30,7 @@ def _noisy_kernel(route: Route, effect: Array, residual: Array) -> list[Array]:
     moved = ~rules.every_row(blocks.pivots(route, order) == 1)[None, None]
     rotated = partial(blocks.square_root, route.for_repairs(), root, jnp.zeros_like(root[0]))
     return [
-        from_lanes(route, where_needed(route, moved, rotated, root)),
+        from_lanes(route, where_needed(route, moved, rotated, root, heavy=True)),
         held.leave(held.times(fitted, found.order))[..., ::-1],
         held.leave(held.sum(misfit**2, 1) + held.sum(fitted**2, 1)),
         least_squares.volume(held, found),
