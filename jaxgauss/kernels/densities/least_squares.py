@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import blocks, rules
 from jaxgauss.kernels.algebra.held import Held
-from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
+from jaxgauss.kernels.algebra.layout import fenced, from_lanes, to_lanes
 from jaxgauss.kernels.algebra.repair import repaired
 from jaxgauss.kernels.moments.rows import Rows, block_sum, by_blocks, rows_gram
 
@@ -119,5 +119,7 @@ def solve(held: Held, found: Span, y: Array) -> tuple[Array, Array]:
     # A row that u fits freely keeps only the rounding error of its own y, which may be huge.
     free = held.sum(basis**2, 0) > 1 - 4 * rules.rounding(y)
     misfit, fitted = jnp.where(free, 0, y - held.times(along, basis)), held.times(along, whitener)
+    # Computed again for each reader, they would round differently, and the error would stay.
+    misfit, fitted = fenced(misfit), fenced(fitted)
     along = held.dots(misfit, basis) - held.dots(fitted, whitener)
     return misfit - held.times(along, basis), fitted + held.times(along, whitener)
