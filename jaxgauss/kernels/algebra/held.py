@@ -27,6 +27,10 @@ class Held(NamedTuple):
         long = length > routes.TALL_SIZE or length * count > routes.TALL_NUMBERS
         return cls(route, long or route.arithmetic is Arithmetic.LIBRARY)
 
+    @property
+    def lane_axis(self) -> int:
+        return 0 if self.first else -1
+
     def enter(self, tile: Array) -> Array:
         return tile if self.first else to_lanes(self.route, tile)
 

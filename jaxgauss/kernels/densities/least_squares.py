@@ -90,7 +90,7 @@ def span(held: Held, columns: Array) -> Span:
     found = Span(basis, whitener, eye, jnp.zeros_like(held.sum(basis, 0)), loss)
     sound = rules.every_row(lost < routes.LOST_UNITS) & (length * rules.rounding(length) < 1)
     hard = ~sound & ~jnp.isnan(rules.row_sum(sizes))
-    return repaired(found, hard, partial(_reflected, held), (columns,), 0 if held.first else -1)
+    return repaired(found, hard, partial(_reflected, held), (columns,), held.lane_axis)
 
 
 @span.defjvp

@@ -146,9 +146,9 @@ def align(route: Route, a: Array, b: Array) -> tuple[Array, Array, Array]:
     base, change = fenced(b * shrink), fenced((a - b) * shrink)
     unturned = held.squares(change)
     turn, residual, failed = _iterated(held, base, change, unturned)
-    again, axis = partial(_careful, held), 0 if held.first else -1
+    again = partial(_careful, held)
     turn, residual = repaired(
-        (turn, residual), failed & (unturned > 0), again, (base, change), axis
+        (turn, residual), failed & (unturned > 0), again, (base, change), held.lane_axis
     )
     # Any Q gives an upper bound, and Q = I gives an exact zero for equal factors.
     least = held.squares(residual)
