@@ -9,7 +9,6 @@ from jax import Array
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.densities import density, support
 from jaxgauss.kernels.factors import factor, spectrum
-from jaxgauss.kernels.probabilities import box
 
 
 def check_dense(size: int) -> None:
@@ -85,6 +84,10 @@ class Covariance(ABC):
     def log_prob_on_support(self, x: Array, mean: Array) -> Array:
         return support.log_prob(self.factor(), x, mean)
 
+    def distance_on_support(self, x: Array, mean: Array) -> Array:
+        """The squared Mahalanobis distance under the pseudo-inverse."""
+        return support.distance(self.factor(), x, mean)
+
     def distance(self, x: Array, mean: Array) -> Array:
         """The squared Mahalanobis distance."""
         return (self.whiten(x, mean) ** 2).sum(-1)
@@ -92,12 +95,6 @@ class Covariance(ABC):
     def log_prob(self, x: Array, mean: Array) -> Array:
         volume = self.log_determinant()
         return density.normal_log_density(self.distance(x, mean), volume, mean.shape[-1])
-
-    def probability(
-        self, low: Array, high: Array, mean: Array, accuracy: tuple[float, int]
-    ) -> Array:
-        """P(low < y ≤ high)."""
-        return box.full(self.factor(), low, high, mean, accuracy)
 
     def dense(self) -> Array:
         return factor.covariance(self.factor())

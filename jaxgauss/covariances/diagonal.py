@@ -12,7 +12,6 @@ from jaxgauss.covariances.base import Covariance, embed_diagonal
 from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.densities import density, independent, support
 from jaxgauss.kernels.moments.scatter import row_factor
-from jaxgauss.kernels.probabilities import box
 
 
 def standard_deviation(variance: Array) -> Array:
@@ -79,10 +78,10 @@ class Independent(Covariance):
         value = regular.log_prob(jnp.where(fixed & ~jnp.isnan(x), mean, x), mean)
         return support.restricted(value, fixed, x, mean, jnp.zeros_like(x), x - mean)
 
-    def probability(
-        self, low: Array, high: Array, mean: Array, accuracy: tuple[float, int]
-    ) -> Array:
-        return box.independent(self.spread(), low, high, mean)
+    def distance_on_support(self, x: Array, mean: Array) -> Array:
+        fixed = self.spread() == 0
+        regular = Diagonal(jnp.where(fixed, 1, self.spread()))
+        return regular.distance(jnp.where(fixed & ~jnp.isnan(x), mean, x), mean)
 
     def dense(self) -> Array:
         return embed_diagonal(self.variance())

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxgauss import checks
 from jaxgauss.covariances import Covariance, Full, check_dense
-from jaxgauss.distributions import batch, limits, parameters, saving
+from jaxgauss.distributions import batch, parameters, probability, saving
 from jaxgauss.kernels.densities import density, maps, noise
 
 
@@ -144,9 +144,14 @@ class Gaussian:
         """ln f of each row of `x` (..., n, p): each Gaussian scores its own dataset."""
         return _score_samples(self, checks.as_datasets(x, self))
 
-    def mahalanobis_squared(self, x: Any) -> Array:
-        """(x - mean)ᵀ Σ⁻¹ (x - mean) (1-22). Broadcasts like `log_prob`."""
-        return _at_points(self, checks.as_points(x, self), method="distance")
+    def mahalanobis_squared(self, x: Any, *, allow_singular: bool = False) -> Array:
+        """(x - mean)ᵀ Σ⁻¹ (x - mean) (1-22). Broadcasts like `log_prob`.
+
+        A singular Gaussian gives NaN. `allow_singular` takes the pseudo-inverse of Σ, as
+        scikit-learn does, so the part of x - mean that lies off the support is ignored.
+        """
+        method = "distance_on_support" if allow_singular else "distance"
+        return _at_points(self, checks.as_points(x, self), method=method)
 
     def whiten(self, x: Any) -> Array:
         """S⁻¹ (x - mean), standard normal if x follows this Gaussian. S Sᵀ = Σ.
@@ -160,18 +165,28 @@ class Gaussian:
         x: Any,
         *,
         lower: Any = None,
-        tolerance: float = limits.TOLERANCE,
-        max_points: int = limits.MAX_POINTS,
+        tolerance: float = probability.TOLERANCE,
+        max_points: int = probability.MAX_POINTS,
     ) -> Array:
         """P(lower < y ≤ x) in every coordinate. Both limits broadcast like `x` in `log_prob`.
 
         It is right to rounding error for p ≤ 2, and in O(p) for independent coordinates. Otherwise
         it is a deterministic quasi-Monte Carlo estimate, at O(p²) a point, whose points double
-        until the absolute error is within `tolerance` or they would exceed `max_points`.
+        until its error is within `tolerance`. If that takes more than `max_points`, a direct call
+        raises and a traced one gives NaN.
         """
-        return _cdf(
-            self, *limits.box(x, lower, self), accuracy=limits.accuracy(tolerance, max_points)
-        )
+        return probability.of_gaussian(self, x, lower, tolerance, max_points, log=False)
+
+    def logcdf(
+        self,
+        x: Any,
+        *,
+        lower: Any = None,
+        tolerance: float = probability.TOLERANCE,
+        max_points: int = probability.MAX_POINTS,
+    ) -> Array:
+        """The logarithm of `cdf`, which stays finite where that underflows."""
+        return probability.of_gaussian(self, x, lower, tolerance, max_points, log=True)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws of shape (*shape, *batch_shape, p), differentiable in the parameters."""
@@ -264,11 +279,6 @@ def _at_points(gaussian: Gaussian, x: Array, *, method: str) -> Array:
 @batch.over_datasets
 def _score_samples(gaussian: Gaussian, x: Array) -> Array:
     return _at_points(batch.with_row_axis(gaussian), x, method="log_prob")
-
-
-@batch.program(None, 1, 1)
-def _cdf(gaussian: Gaussian, low: Array, high: Array, *, accuracy: tuple[float, int]) -> Array:
-    return gaussian.structure.probability(low, high, gaussian.mean, accuracy)
 
 
 @partial(jax.jit, static_argnums=2)

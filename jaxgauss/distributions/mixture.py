@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgauss import checks
-from jaxgauss.distributions import batch, limits
+from jaxgauss.distributions import batch, probability
 from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.distributions.log_weights import log_average, log_shares, logarithm, shares
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.algebra.rules import along
 
 
 @jax.tree_util.register_dataclass
@@ -27,30 +27,36 @@ class Mixture:
     Methods take the arguments of their namesakes on `Gaussian`, and cost k times as much.
     """
 
-    weights: Array
-    """(*batch_shape, k), adding up to 1."""
+    log_weights: Array
+    """(*batch_shape, k). Only their differences count, so an optimiser may step on them freely."""
     components: Gaussian
     """With the batch shape (*batch_shape, k)."""
 
     @classmethod
     def from_weights(cls, weights: Any, components: Gaussian) -> "Mixture":
         """`weights` (..., k) are scaled to add up to 1."""
-        if not isinstance(components, Gaussian) or not components.batch_shape:
-            raise TypeError(
-                f"components must be one Gaussian whose last batch axis is k, not {components!r}"
-            )
-        (weights,) = checks.as_floats(components.dtype, weights=weights)
-        weights = checks.as_vector("weights", weights, components.batch_shape[-1])
-        checks.batch_shape(weights=weights.shape[:-1], components=components.batch_shape[:-1])
-        mixture, invalid = _normalised(weights, components)
+        mixture, invalid = _from_weights(_checked("weights", weights, components), components)
         if not checks.is_traced(mixture):
             checks.refuse("weights", {"are negative, not finite or all zero": invalid})
+        return mixture
+
+    @classmethod
+    def from_logits(cls, logits: Any, components: Gaussian) -> "Mixture":
+        """The weights are proportional to exp(`logits`), (..., k). No weight underflows."""
+        mixture, invalid = _from_logits(_checked("logits", logits, components), components)
+        if not checks.is_traced(mixture):
+            checks.refuse("logits", {"hold NaN or +inf, or are all -inf": invalid})
         return mixture
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The shape of the batch. Indexing works on these axes."""
-        return self.weights.shape[:-1]
+        return self.log_weights.shape[:-1]
+
+    @property
+    def weights(self) -> Array:
+        """(*batch_shape, k), adding up to 1."""
+        return _weights(self)
 
     @property
     def dim(self) -> int:
@@ -86,10 +92,27 @@ class Mixture:
         x = checks.as_points(x, self)
         return _responsibilities(self, x, checks.as_mask(observed, x, self))
 
-    def cdf(self, x: Any, *, lower: Any = None, **accuracy: Any) -> Array:
+    def cdf(
+        self,
+        x: Any,
+        *,
+        lower: Any = None,
+        tolerance: float = probability.TOLERANCE,
+        max_points: int = probability.MAX_POINTS,
+    ) -> Array:
         """P(lower < y ≤ x), the weighted sum of the components' probabilities."""
-        low, high = (limit[..., None, :] for limit in limits.box(x, lower, self))
-        return _average(self.weights, self.components.cdf(high, lower=low, **accuracy))
+        return probability.of_mixture(self, x, lower, tolerance, max_points, log=False)
+
+    def logcdf(
+        self,
+        x: Any,
+        *,
+        lower: Any = None,
+        tolerance: float = probability.TOLERANCE,
+        max_points: int = probability.MAX_POINTS,
+    ) -> Array:
+        """The logarithm of `cdf`, which stays finite where that underflows."""
+        return probability.of_mixture(self, x, lower, tolerance, max_points, log=True)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws (*shape, *batch_shape, p), differentiable in the components but not the weights."""
@@ -100,11 +123,11 @@ class Mixture:
         matrix, offset = checks.as_floats(self.dtype, A=A, b=b)
         checks.map_rows("A", matrix, self.dim)
         offset = offset[..., None, :] if offset.ndim else offset
-        return _normalised(self.weights, self.components.affine(matrix[..., None, :, :], offset))[0]
+        return _assembled(self.log_weights, self.components.affine(matrix[..., None, :, :], offset))
 
     def marginal(self, indices: Any) -> "Mixture":
         """The mixture of the coordinates in `indices`, in that order."""
-        return Mixture(self.weights, self.components.marginal(indices))
+        return Mixture(self.log_weights, self.components.marginal(indices))
 
     def condition(self, indices: Any, values: Any) -> "Mixture":
         """Each component is conditioned, and reweighted by how well it explains `values`."""
@@ -112,41 +135,73 @@ class Mixture:
         (values,) = checks.as_floats(self.dtype, values=values)
         values = checks.as_vector("values", values, len(given), "; give one for each index")
         components = self.components.condition(given, values[..., None, :])
-        weights = self.marginal(given).responsibilities(values) if given else self.weights
-        return _normalised(weights, components)[0]
+        log_weights = _updated(self.marginal(given), values, None) if given else self.log_weights
+        return _assembled(log_weights, components)
 
     def impute(self, x: Any) -> "Mixture":
         """The mixture of all coordinates, given the entries of `x` that are not NaN."""
         x = checks.as_points(x, self)
-        weights = self.responsibilities(x, observed=~jnp.isnan(x))
-        return Mixture(weights, self.components.impute(x[..., None, :]))
+        return Mixture(_updated(self, x, ~jnp.isnan(x)), self.components.impute(x[..., None, :]))
 
     def broadcast(self) -> "Mixture":
         """The same batch with each shared covariance repeated, for `vmap`."""
-        return Mixture(self.weights, self.components.broadcast())
+        return Mixture(self.log_weights, self.components.broadcast())
 
     def __getitem__(self, index: Any) -> "Mixture":
         return batch.select(self, self.batch_shape, index)
 
     def __repr__(self) -> str:
-        if not getattr(self.weights, "shape", ()):
-            return f"Mixture(weights={self.weights!r}, components={self.components!r})"
+        if not getattr(self.log_weights, "shape", ()):
+            return f"Mixture(log_weights={self.log_weights!r}, components={self.components!r})"
         return (
-            f"Mixture({self.weights.shape[-1]} {self.components.structure.name},"
+            f"Mixture({self.log_weights.shape[-1]} {self.components.structure.name},"
             f" batch_shape={self.batch_shape}, dim={self.dim}, dtype={self.dtype})"
         )
 
 
+def _checked(name: str, values: Any, components: Gaussian) -> Array:
+    """Weights or logits, with one for each component."""
+    if not isinstance(components, Gaussian) or not components.batch_shape:
+        raise TypeError(
+            f"components must be one Gaussian whose last batch axis is k, not {components!r}"
+        )
+    (values,) = checks.as_floats(components.dtype, **{name: values})
+    values = checks.as_vector(name, values, components.batch_shape[-1])
+    checks.batch_shape("", **{name: values.shape[:-1]}, components=components.batch_shape[:-1])
+    return values
+
+
 @jax.jit
-def _normalised(weights: Array, components: Gaussian) -> tuple[Mixture, Array]:
-    total = weights.sum(-1, keepdims=True)
-    valid = (weights >= 0).all(-1, keepdims=True) & (total > 0) & (total < jnp.inf)
-    shape = np.broadcast_shapes(weights.shape, components.batch_shape)
+def _assembled(log_weights: Array, components: Gaussian) -> Mixture:
+    """With both parts in one type, and over the batch shape to which they broadcast."""
+    shape = np.broadcast_shapes(log_weights.shape, components.batch_shape)
     components = batch.deepen(components, len(shape) - len(components.batch_shape))
     components = Gaussian(batch.spread(components.mean, shape), components.structure)
-    weights = jnp.broadcast_to(jnp.where(valid, weights / total, jnp.nan), shape)
-    components = jax.tree.map(lambda leaf: leaf.astype(weights.dtype), components)
-    return Mixture(weights, components), ~valid[..., 0]
+    dtype = np.result_type(log_weights.dtype, components.dtype)
+    mixture = Mixture(jnp.broadcast_to(log_weights, shape), components)
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), mixture)
+
+
+@jax.jit
+def _from_weights(weights: Array, components: Gaussian) -> tuple[Mixture, Array]:
+    total = weights.sum(-1, keepdims=True)
+    valid = (weights >= 0).all(-1, keepdims=True) & (total > 0) & (total < jnp.inf)
+    return _assembled(jnp.where(valid, logarithm(weights / total), jnp.nan), components), ~valid[
+        ..., 0
+    ]
+
+
+@jax.jit
+def _from_logits(logits: Array, components: Gaussian) -> tuple[Mixture, Array]:
+    valid = (logits < jnp.inf).all(-1, keepdims=True) & (logits > -jnp.inf).any(-1, keepdims=True)
+    # A logit of -inf has no effect on its weight, so its tangent must not pass for the weight's.
+    logs = log_shares(jnp.where(valid, jnp.where(logits == -jnp.inf, -jnp.inf, logits), 0))
+    return _assembled(jnp.where(valid, logs, jnp.nan), components), ~valid[..., 0]
+
+
+@batch.program(None)
+def _weights(mixture: Mixture) -> Array:
+    return shares(mixture.log_weights)
 
 
 @batch.program(None)
@@ -162,12 +217,6 @@ def _moments(mixture: Mixture, *, second: bool) -> Array:
     return (weights[..., None] * mixture.components.cov).sum(-3) + matmul((weights * gaps).mT, gaps)
 
 
-@jax.jit
-def _average(weights: Array, values: Array) -> Array:
-    weights = jnp.broadcast_to(weights.astype(values.dtype), values.shape)
-    return (weights * jnp.where((weights == 0) & jnp.isnan(values), 0, values)).sum(-1)
-
-
 @batch.over_datasets
 def _score_samples(mixture: Mixture, x: Array) -> Array:
     return _log_prob(batch.with_row_axis(mixture), x, None)
@@ -175,7 +224,7 @@ def _score_samples(mixture: Mixture, x: Array) -> Array:
 
 def _over_components(step: Callable[..., Any], state: Any, mixture: Mixture) -> Any:
     """A scan of `step(state, index, component)`, so that only one is at work at a time."""
-    axis, count = len(mixture.batch_shape), mixture.weights.shape[-1]
+    axis, count = len(mixture.batch_shape), mixture.log_weights.shape[-1]
 
     def advance(state: Any, index: Array) -> Any:
         pick = partial(lax.dynamic_index_in_dim, index=index, axis=axis, keepdims=False)
@@ -189,7 +238,7 @@ def _scores(mixture: Mixture, x: Array, seen: Array | None) -> Array:
     observed = None if seen is None else seen != 0
     numbers = math.prod(np.broadcast_shapes(x.shape[:-1], mixture.batch_shape)) * mixture.dim
     shared = numbers // max(math.prod(mixture.batch_shape), 1)
-    total = numbers * mixture.weights.shape[-1]
+    total = numbers * mixture.log_weights.shape[-1]
     if total > routes.MIXTURE_NUMBERS or shared > routes.COMPONENT_NUMBERS:
         return _over_components(
             lambda *a: (None, a[2].log_prob(x, observed=observed)), None, mixture
@@ -198,26 +247,20 @@ def _scores(mixture: Mixture, x: Array, seen: Array | None) -> Array:
     return jnp.moveaxis(mixture.components.log_prob(x[..., None, :], observed=observed), -1, 0)
 
 
-def _terms(weights: Array, scores: Array) -> tuple[Array, Array]:
-    """weights · exp(scores - peak), and the peak. A weight of zero keeps its gradient."""
-    weights = jnp.moveaxis(weights.astype(scores.dtype), -1, 0)
-    peak = along(lax.stop_gradient(jnp.where(weights == 0, -jnp.inf, scores)), 0, add=False)
-    peak = lax.optimization_barrier(jnp.where(peak == -jnp.inf, 0, peak))
-    gap = scores - peak[None]
-    unused = jnp.minimum(jnp.where(jnp.isnan(gap), -jnp.inf, gap), 80)
-    return weights * jnp.exp(jnp.where(weights == 0, unused, gap)), peak
-
-
 @batch.program(None, 1, 1)
 def _log_prob(mixture: Mixture, x: Array, observed: Array | None) -> Array:
-    terms, peak = _terms(mixture.weights, _scores(mixture, x, observed))
-    return jnp.log(along(terms, 0)) + peak
+    return log_average(mixture.log_weights, _scores(mixture, x, observed))
 
 
 @batch.program(None, 1, 1)
 def _responsibilities(mixture: Mixture, x: Array, observed: Array | None) -> Array:
-    terms = lax.optimization_barrier(_terms(mixture.weights, _scores(mixture, x, observed))[0])
-    return jnp.moveaxis(terms / lax.optimization_barrier(along(terms, 0))[None], 0, -1)
+    return shares(mixture.log_weights, _scores(mixture, x, observed))
+
+
+@batch.program(None, 1, 1)
+def _updated(mixture: Mixture, x: Array, observed: Array | None) -> Array:
+    """The log-weights, given `x`."""
+    return log_shares(mixture.log_weights, _scores(mixture, x, observed))
 
 
 @partial(jax.jit, static_argnums=2)

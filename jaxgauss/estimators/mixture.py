@@ -13,6 +13,7 @@ from jaxgauss import checks
 from jaxgauss.covariances import Diagonal, Full, Isotropic, check_dense
 from jaxgauss.distributions import batch as batches
 from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.distributions.log_weights import logarithm
 from jaxgauss.distributions.mixture import Mixture
 from jaxgauss.estimators import inputs, iteration, mixture_start, summary
 from jaxgauss.estimators.estimate import first_cause, pooled, too_fine
@@ -83,7 +84,7 @@ def fit_mixture(
         check_dense(x.shape[-1])
     shapes = {"x": x.shape[:-2], "weights": () if weights is None else weights.shape[:-1]}
     if init is not None:
-        if (init.weights.shape[-1], init.dim, restarts) != (k, x.shape[-1], 1):
+        if (init.log_weights.shape[-1], init.dim, restarts) != (k, x.shape[-1], 1):
             raise ValueError(
                 f"init must have k = {k} and p = {x.shape[-1]}, and restarts must be 1: {init}"
             )
@@ -167,7 +168,7 @@ def _fit(data: Data, init: Any, added: Any, *, plan: _Plan, axes: shards.Axes) -
     """`init` is a mixture, or the chances from which k-means++ draws."""
     covariance, missing, count, restarts, max_iter, tol, progress = plan
     form, given = Form(covariance, missing == "em", axes), isinstance(init, Mixture)
-    vectors = [data.x[..., 0], data.weights, added, init.weights if given else None]
+    vectors = [data.x[..., 0], data.weights, added, init.log_weights if given else None]
     batch = np.broadcast_shapes(*(a.shape[:-1] for a in vectors if a is not None))
     x, origin = batches.flatten(data.x, batch, 2), batches.flatten(data.origin, batch, 1)
     x, weights = inputs.padded(x, batches.flatten(inputs.row_weights(data, missing), batch, 1))
@@ -225,4 +226,4 @@ def _in_units(form: Form, found: Parameters, centre: Array, scale: Array) -> Mix
         structure = Diagonal(found.root * scale)
     else:
         structure = Isotropic((found.root * scale)[..., 0], scale.shape[-1])
-    return Mixture(found.weights, Gaussian(centre + scale * found.means, structure))
+    return Mixture(logarithm(found.weights), Gaussian(centre + scale * found.means, structure))

@@ -92,7 +92,7 @@ def _expanded(model: Any, shape: tuple[int, ...]) -> Any:
     """`model` over the batch `shape`, with its covariances still shared."""
     model = batch.deepen(model, len(shape) - len(model.batch_shape))
     if isinstance(model, Mixture):
-        return Mixture.from_weights(batch.spread(model.weights, shape), model.components)
+        return Mixture.from_logits(batch.spread(model.log_weights, shape), model.components)
     return Gaussian(batch.spread(model.mean, shape), model.structure)
 
 
