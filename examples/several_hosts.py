@@ -19,7 +19,9 @@ parser.add_argument("--process", type=int, required=True, help="from 0")
 parser.add_argument("--processes", type=int, default=2)
 parser.add_argument("--coordinator", default="127.0.0.1:29500", help="an address of process 0")
 parser.add_argument("--components", type=int, default=3)
-parser.add_argument("--patience", type=int, default=60, help="seconds to wait for a silent process")
+parser.add_argument(
+    "--patience", type=int, default=60, help="seconds to wait for a late or silent process"
+)
 options = parser.parse_args()
 
 own = np.load(options.rows)
@@ -29,6 +31,7 @@ jax.distributed.initialize(
     options.process,
     coordinator_bind_address=options.coordinator,
     cluster_detection_method="deactivate",
+    initialization_timeout=options.patience,
     heartbeat_timeout_seconds=options.patience,
     shutdown_timeout_seconds=options.patience,
 )

@@ -23,20 +23,28 @@ def rows(rng):
 
 
 @pytest.fixture
-def processes(rows, tmp_path):
+def start(rows, tmp_path):
+    """Starts the process with this index, and ends it after the test."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
     with contextlib.ExitStack() as stack:
-        started = []
-        for index, part in enumerate(np.split(rows, [800])):
-            np.save(path := tmp_path / f"{index}.npy", part)
+
+        def one(index, patience=20):
+            np.save(path := tmp_path / f"{index}.npy", np.split(rows, [800])[index])
             command = [sys.executable, ROOT / "examples/several_hosts.py", path, tmp_path / "fit"]
-            command += ["--process", str(index), "--coordinator", address, "--patience", "20"]
+            command += ["--process", str(index), "--coordinator", address, f"--patience={patience}"]
             process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
-            started.append(stack.enter_context(process))
+            stack.enter_context(process)
             stack.callback(process.kill)
-        yield started
+            return process
+
+        yield one
+
+
+@pytest.fixture
+def processes(start):
+    return [start(0), start(1)]
 
 
 def test_two_processes_fit_what_one_does(processes, rows, tmp_path):
@@ -56,4 +64,11 @@ def test_a_dead_process_ends_the_other_without_a_fit(processes, tmp_path, victim
     survivor = processes[1 - victim]
     assert "fitted" not in survivor.communicate(timeout=240)[0]
     assert survivor.returncode != 0
+    assert not (tmp_path / "fit.npz").exists()
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_process_gives_up_on_one_that_never_starts(start, tmp_path, index):
+    # JAX alone would wait for five minutes.
+    assert start(index, patience=2).wait(120) != 0
     assert not (tmp_path / "fit.npz").exists()
