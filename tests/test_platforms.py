@@ -1,8 +1,10 @@
 """What the programs look like on other back ends, which needs no such device."""
 
+import ast
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -79,6 +81,25 @@ def test_importing_changes_no_setting_and_touches_no_device():
         "jax.config.update('jax_num_cpu_devices', 2)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_one_file_holds_the_unstable_names_of_jax():
+    unstable = re.compile(r"jaxlib\b|jax\.(_src|core|experimental|extend|interpreters|lib)\b")
+
+    def names(node):
+        if isinstance(node, ast.ImportFrom):
+            return [f"{node.module}.{alias.name}" for alias in node.names]
+        if isinstance(node, ast.Import):
+            return [alias.name for alias in node.names]
+        return [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+
+    users = {
+        path.name
+        for path in Path(jg.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if any(map(unstable.match, names(node)))
+    }
+    assert users - {"checks.py"} == {"unstable.py"}
 
 
 def test_choice_of_route():

@@ -1,12 +1,12 @@
 """Moving the batch between the first axis, where users have it, and the vector lanes."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
-from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
 
+from jaxgauss.kernels.algebra import unstable
 from jaxgauss.kernels.routes import Arithmetic, Route
 
 
@@ -26,7 +26,25 @@ _through_idle_loop.defjvp(lambda primals, tangents: (*primals, *tangents))
 
 
 def row_major(a: Array) -> Array:
-    return with_layout_constraint(a, Layout(tuple(range(a.ndim))))
+    """`a`, stored with its last axis fastest. An exported program leaves the order to XLA."""
+    return _row_major.bind(a)
+
+
+def _lower_row_major(ctx: Any, a: Any) -> Any:
+    if unstable.is_exporting(ctx):
+        return [a]
+    return unstable.lower_fun(unstable.with_row_major_layout, multiple_results=False)(ctx, a)
+
+
+# A primitive, because only a lowering knows whether its program is being exported.
+_row_major = unstable.primitive(
+    "row_major",
+    types=lambda a: a,
+    lower=_lower_row_major,
+    evaluate=lambda a: a,
+    batch=lambda operands, axes: (row_major(jnp.moveaxis(operands[0], axes[0], 0)), 0),
+)
+unstable.deflinear2(_row_major, lambda cotangent, _: [row_major(cotangent)])
 
 
 def _copy_transposed(a: Array) -> Array:
@@ -35,10 +53,13 @@ def _copy_transposed(a: Array) -> Array:
 
 
 # A primitive, so that the constraint also follows the move when a gradient runs it backwards.
-_transposed = Primitive("jaxgauss_transposed")
-_transposed.def_abstract_eval(lambda a: a.update(shape=(*a.shape[:-2], a.shape[-1], a.shape[-2])))
-mlir.register_lowering(_transposed, mlir.lower_fun(_copy_transposed, multiple_results=False))
-ad.deflinear2(_transposed, lambda cotangent, _: [_transposed.bind(cotangent)])
+_transposed = unstable.primitive(
+    "transposed",
+    types=lambda a: a.update(shape=(*a.shape[:-2], a.shape[-1], a.shape[-2])),
+    lower=unstable.lower_fun(_copy_transposed, multiple_results=False),
+    evaluate=jnp.matrix_transpose,
+)
+unstable.deflinear2(_transposed, lambda cotangent, _: [_transposed.bind(cotangent)])
 
 
 def transposed(route: Route, a: Array) -> Array:

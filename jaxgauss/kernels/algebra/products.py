@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
 
 from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra import rules, unstable
 from jaxgauss.kernels.algebra.layout import fenced, from_lanes, row_major, to_lanes
 from jaxgauss.kernels.routes import Arithmetic, Route
 
@@ -158,8 +156,8 @@ def _moved(side: int, tangent: Array, *arrays: Array, route: Route, forms: Any) 
 
 
 def _transpose(cotangent: Any, *arrays: Any, route: Route, forms: Any) -> list[Array | None]:
-    cotangent, (a, b) = ad.instantiate_zeros(cotangent), map(Marked, arrays, forms)
-    if ad.is_undefined_primal(a.array):
+    cotangent, (a, b) = unstable.instantiate_zeros(cotangent), map(Marked, arrays, forms)
+    if unstable.is_undefined_primal(a.array):
         pair = (b, flipped(cotangent)) if a.form.flipped else (cotangent, flipped(b))
         return [product(route, *pair), None]
     pair = (flipped(cotangent), a) if b.form.flipped else (flipped(a), cotangent)
@@ -167,8 +165,11 @@ def _transpose(cotangent: Any, *arrays: Any, route: Route, forms: Any) -> list[A
 
 
 # A primitive, because the transpose of the written-out sum would be a pile of padded reductions.
-_product = Primitive("jaxgauss_product")
-_product.def_abstract_eval(_type)
-mlir.register_lowering(_product, mlir.lower_fun(_multiply, multiple_results=False))
-ad.defjvp(_product, partial(_moved, 0), partial(_moved, 1))
-ad.primitive_transposes[_product] = _transpose
+_product = unstable.primitive(
+    "product",
+    types=_type,
+    lower=unstable.lower_fun(_multiply, multiple_results=False),
+    evaluate=_multiply,
+    transpose=_transpose,
+)
+unstable.defjvp(_product, partial(_moved, 0), partial(_moved, 1))

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
-from jax.core import Tracer
 
 from jaxgauss import host
 from jaxgauss.kernels import routes
+from jaxgauss.kernels.algebra.unstable import Tracer
+from jaxgauss.kernels.engine import buffers
 from jaxgauss.kernels.engine.tiling import TILE_LOOP
 
 # XLA stops at 256-bit vectors unless told. Each piece has one core, so it must not split its loops.
@@ -97,8 +98,8 @@ def _plan(
     with routes.alone(alone := len(starts) >= host.CORES):
         lowered = program.lower(*structure.unflatten(pieces), **dict(static))
     text = lowered.as_text(debug_info=True)
-    # Before 0.11, a LAPACK call waits for the threads that a second one may be blocking.
-    if jax.__version_info__ < (0, 11) and "@lapack" in text:
+    # Before 0.11.1, a LAPACK call waits for the threads that a second one may be blocking.
+    if jax.__version_info__ < (0, 11, 1) and "@lapack" in text:
         return None
     compiled = lowered.compile(_WIDE | _ALONE if alone else _WIDE)
     memory = compiled.memory_analysis()
@@ -115,14 +116,16 @@ def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **stati
     """
     leaves, structure = jax.tree.flatten(trees)
     if sum([math.prod(a.shape) for a in leaves]) < routes.LEAST_SPLIT:
-        return program(*trees, **static)
+        return buffers.call(program, trees, leaves, static)
     plain, sharding = _placement(leaves)
-    if not plain:
-        return program(*trees, **static)
+    # JAX looks for the source of a NaN only in a whole program that the caller's thread runs.
+    if not plain or jax.debug_nans.value or jax.debug_infs.value:
+        return buffers.call(program, trees, leaves, static)
     types, wide = tuple((a.shape, a.dtype) for a in leaves), jax.enable_x64.value
     settings = tuple(static.items()), sharding, wide, routes.forced.value
     if not (plan := _plan(program, leading, structure, types, *settings)):
-        return program(*structure.unflatten(map(_in_reach, leaves)), **static)
+        leaves = list(map(_in_reach, leaves))
+        return buffers.call(program, structure.unflatten(leaves), leaves, static)
 
     axis, cut, starts, span, compiled, outputs = plan
     (outputs, returned), length = jax.tree.flatten(outputs), starts[-1] + span
@@ -144,7 +147,7 @@ def in_pieces(program: Any, leading: Callable[..., Any], /, *trees: Any, **stati
             np.copyto(_part(array, axis, start, end - start), own)
         return [arrays[i] if i in arrays else np.asarray(a) for i, a in enumerate(values)]
 
-    parts = zip(*host.pool().map(compute, starts, [*starts[1:], length]), strict=True)
+    parts = zip(*host.each(compute, starts, [*starts[1:], length]), strict=True)
     joined = [values[0] if values[0].ndim else np.any(values) for values in parts]
     return returned.unflatten(jax.device_put(joined, sharding, may_alias=True))
 

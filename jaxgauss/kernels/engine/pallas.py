@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgauss.kernels import routes
+from jaxgauss.kernels.algebra import unstable
 
+pl, plgpu = unstable.pallas()
 _THREADS = 128
 
 

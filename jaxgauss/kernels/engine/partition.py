@@ -8,14 +8,10 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.core import ShapedArray
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import Primitive
-from jax.extend.mlir.passmanager import PassManager
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxgauss.kernels import routes
+from jaxgauss.kernels.algebra import unstable
 
 Labels = tuple[Hashable | None, ...]
 """A label for each axis of an array. Axes with one label are split alike, and None is not split."""
@@ -56,9 +52,9 @@ def varying_alike(operands: Sequence[Array], also: Sequence[Hashable] = ()) -> l
     return [lax.pcast(a, axes, to="varying") if axes else a for a, axes in pairs]
 
 
-_unvarying = Primitive("jaxgauss_unvarying")
-_unvarying.def_abstract_eval(lambda a: ShapedArray(a.shape, a.dtype))
-mlir.register_lowering(_unvarying, lambda _, a: [a])
+_unvarying = unstable.primitive(
+    "unvarying", types=lambda a: unstable.ShapedArray(a.shape, a.dtype), lower=lambda _, a: [a]
+)
 
 
 def device_index(axes: tuple[Hashable, ...], like: Array) -> Array:
@@ -112,7 +108,7 @@ def needs_devices() -> Any:
 
     JAX tells a lowering its devices only if it finds that function in the traced program.
     """
-    marker = custom_partitioning(lambda a: a)
+    marker = unstable.custom_partitioning(lambda a: a)
     marker.def_partition(None, sharding_rule="i -> i")
     with no_mesh():
         return jax.make_jaxpr(marker)(jax.ShapeDtypeStruct((1,), bool))
@@ -126,18 +122,19 @@ def lower(
     *operands: Any,
 ) -> Any:
     """Lower `function(split, *shards)`."""
-    mesh, context = _leading(ctx.avals_in).sharding.mesh, ctx.module_context.axis_context
+    mesh = _leading(ctx.avals_in).sharding.mesh
     if mesh.explicit_axes:
-        return mlir.lower_fun(partial(_explicit, mesh, function, labels, results))(ctx, *operands)
-    known = getattr(context, "device_assignment", None) and context.abstract_mesh
-    if known and context.num_devices > 1:
+        function = partial(_explicit, mesh, function, labels, results)
+        return unstable.lower_fun(function)(ctx, *operands)
+    # An exported program cannot call back into Python, so XLA partitions it unaided.
+    if unstable.knows_several_devices(ctx) and not unstable.is_exporting(ctx):
         function = partial(_automatic, function, labels, results, ctx.avals_out)
     else:
         function = partial(function, {})
     # Types that forget how they vary within `shard_map` keep every loop's carry consistent.
     with jax.sharding.use_abstract_mesh(mesh) if mesh.manual_axes else no_mesh():
-        local = ctx.replace(avals_in=[ShapedArray(t.shape, t.dtype) for t in ctx.avals_in])
-        return mlir.lower_fun(function)(local, *operands)
+        local = ctx.replace(avals_in=[unstable.ShapedArray(t.shape, t.dtype) for t in ctx.avals_in])
+        return unstable.lower_fun(function)(local, *operands)
 
 
 def _explicit(
@@ -156,16 +153,13 @@ def _explicit(
 
 def _strip_locations(ctx: Any, *results: Any) -> Any:
     """XLA copies a shard's program without renumbering its stack frames, and can then hang."""
-    passes = PassManager.parse("builtin.module(strip-debuginfo)")
-    passes.enable_verifier(False)
-    passes.run(ctx.module_context.module.operation)
+    unstable.strip_locations(ctx)
     return results
 
 
-_last = Primitive("jaxgauss_end_of_shard")
-_last.multiple_results = True
-_last.def_abstract_eval(lambda *types: types)
-mlir.register_lowering(_last, _strip_locations)
+_last = unstable.primitive(
+    "end_of_shard", types=lambda *types: types, lower=_strip_locations, multiple_results=True
+)
 
 
 def _automatic(
@@ -192,6 +186,8 @@ def _automatic(
     ]
     rule = ", ".join(terms[: len(labels)]) + " -> " + ", ".join(terms[len(labels) :])
     # With several devices, only the types of this function's results are ever used.
-    whole = custom_partitioning(lambda *_: tuple(lax.empty(t.shape, t.dtype) for t in types))
+    whole = unstable.custom_partitioning(
+        lambda *_: tuple(lax.empty(t.shape, t.dtype) for t in types)
+    )
     whole.def_partition(partition, sharding_rule=rule)
     return whole(*operands)

@@ -16,9 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
+from jaxgauss.kernels.algebra import unstable
 from jaxgauss.kernels.engine import partition, tiling
 from jaxgauss.kernels.engine.derivatives import FromResults, Pullback, Pushforward
 from jaxgauss.kernels.engine.fused import Fused
@@ -89,8 +88,23 @@ _compiled = jax.jit(_bind, static_argnames="call")
 
 
 def _evaluate(*operands: Array, call: Call, needs: Any) -> Sequence[Array]:
-    with jax.disable_jit(False):
-        return _compiled(*operands, call=call)
+    return evaluated(partial(_compiled, call=call), operands)
+
+
+def evaluated(compiled: Callable[..., Sequence[Array]], operands: Sequence[Array]) -> Any:
+    """A primitive's results outside `jit`, from a `compiled` function that only binds it.
+
+    To find the source of a NaN, JAX would run that function without `jit`, and so come back here.
+    """
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = compiled(*operands)
+    for name, debug, test in [
+        ("nan", jax.debug_nans, jnp.isnan),
+        ("inf", jax.debug_infs, jnp.isinf),
+    ]:
+        if debug.value and any(test(a).any() for a in results):
+            raise FloatingPointError(f"invalid value ({name}) encountered in a jaxgauss kernel")
+    return results
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call, needs: Any) -> Any:
@@ -110,7 +124,9 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call,
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, needs: Any) -> Any:
-    moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+    moving = tuple(
+        i for i, tangent in enumerate(tangents) if not isinstance(tangent, unstable.Zero)
+    )
     results = _bind(*primals, call=call)
     if call.tangent:
         kernel, reused = FromResults(call.tangent, moving, len(results)), call.results
@@ -131,7 +147,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, needs
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, call: Call, needs: Any
 ) -> list[Array | None]:
-    linear = {i: a.aval for i, a in enumerate(operands) if ad.is_undefined_primal(a)}
+    linear = {i: a.aval for i, a in enumerate(operands) if unstable.is_undefined_primal(a)}
     known = [i for i in range(len(operands)) if i not in linear]
     ranks = tuple(call.ranks[i] for i in known)
     results = tuple(
@@ -146,7 +162,7 @@ def _transpose(
         sums_points=True,
     )
     outputs = _bind(
-        *(operands[i] for i in known), *map(ad.instantiate_zeros, cotangents), call=derived
+        *(operands[i] for i in known), *map(unstable.instantiate_zeros, cotangents), call=derived
     )
     pulled = {}
     for (i, aval), output in zip(linear.items(), outputs, strict=True):
@@ -177,12 +193,14 @@ def _lower(platform: str, ctx: Any, *operands: Any, call: Call, needs: Any) -> A
         return partition.lower(ctx, lambda _, *shards: feed(*shards), *labels, *operands)
 
 
-_kernel = Primitive("jaxgauss_kernel")
-_kernel.multiple_results = True
-_kernel.def_impl(_evaluate)
-_kernel.def_abstract_eval(_types)
-mlir.register_lowering(_kernel, partial(_lower, "accelerator"))
-mlir.register_lowering(_kernel, partial(_lower, "cpu"), platform="cpu")
-batching.primitive_batchers[_kernel] = _batch
-ad.primitive_jvps[_kernel] = _jvp
-ad.primitive_transposes[_kernel] = _transpose
+_kernel = unstable.primitive(
+    "kernel",
+    types=_types,
+    lower=partial(_lower, "accelerator"),
+    lower_on_cpu=partial(_lower, "cpu"),
+    evaluate=_evaluate,
+    batch=_batch,
+    jvp=_jvp,
+    transpose=_transpose,
+    multiple_results=True,
+)

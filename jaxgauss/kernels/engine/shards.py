@@ -16,10 +16,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from jaxgauss.kernels.engine import cores, partition
+from jaxgauss.kernels.algebra import unstable
+from jaxgauss.kernels.engine import cores, partition, primitive
 from jaxgauss.kernels.engine.partition import Labels, Split
 
 ROWS = "rows"
@@ -151,8 +150,7 @@ def _bind(job: _Job, operands: Sequence[Array]) -> Sequence[Array]:
 
 
 def _evaluate(*operands: Array, job: _Job, needs: Any) -> Sequence[Array]:
-    with jax.disable_jit(False):
-        return jax.jit(partial(_on_each.bind, job=job, needs=needs))(*operands)
+    return primitive.evaluated(jax.jit(partial(_on_each.bind, job=job, needs=needs)), operands)
 
 
 def _map(operands: Sequence[Array], axes: Sequence[int | None], *, job: _Job, needs: Any) -> Any:
@@ -183,7 +181,7 @@ def _of(function: Callable[..., Any], operands: Sequence[Any], chosen: Sequence[
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, job: _Job, needs: Any) -> Any:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, unstable.Zero)]
     real = [i for i, t in enumerate(job.types) if jnp.issubdtype(t.dtype, jnp.floating)]
     count = len(primals)
 
@@ -200,14 +198,14 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, job: _Job, needs:
     )
     values = _bind(job, primals)
     moved = dict(zip(real, _bind(derived, [*primals, *(tangents[i] for i in moving)]), strict=True))
-    zeros = (ad.Zero(jax.typeof(a).to_tangent_aval()) for a in values)
+    zeros = (unstable.Zero(jax.typeof(a).to_tangent_aval()) for a in values)
     return values, [moved.get(i, zero) for i, zero in enumerate(zeros)]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, job: _Job, needs: Any) -> Any:
-    linear = [i for i, a in enumerate(operands) if ad.is_undefined_primal(a)]
+    linear = [i for i, a in enumerate(operands) if unstable.is_undefined_primal(a)]
     known = [i for i in range(len(operands)) if i not in linear]
-    live = [i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
+    live = [i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, unstable.Zero)]
     types = tuple(partition.plain(operands[i].aval) for i in linear)
 
     def pulled(split: Split, *arrays: Array) -> Sequence[Array]:
@@ -256,11 +254,13 @@ def _lower(ctx: Any, *operands: Any, job: _Job, needs: Any) -> Any:
     return partition.lower(ctx, job.function, job.operands, job.results, *operands)
 
 
-_on_each = Primitive("jaxgauss_on_each_shard")
-_on_each.multiple_results = True
-_on_each.def_impl(_evaluate)
-_on_each.def_abstract_eval(_types)
-mlir.register_lowering(_on_each, _lower)
-batching.primitive_batchers[_on_each] = _map
-ad.primitive_jvps[_on_each] = _jvp
-ad.primitive_transposes[_on_each] = _transpose
+_on_each = unstable.primitive(
+    "on_each_shard",
+    types=_types,
+    lower=_lower,
+    evaluate=_evaluate,
+    batch=_map,
+    jvp=_jvp,
+    transpose=_transpose,
+    multiple_results=True,
+)

@@ -1,0 +1,104 @@
+"""Every name that JAX may change in its next release. No other file imports one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+from jax.core import ShapedArray, Tracer
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import Primitive
+from jax.extend.mlir.passmanager import PassManager
+from jax.interpreters import batching, mlir
+from jax.interpreters.ad import (
+    Zero,
+    defjvp,
+    deflinear2,
+    instantiate_zeros,
+    is_undefined_primal,
+    primitive_jvps,
+    primitive_transposes,
+)
+from jax.interpreters.mlir import lower_fun
+
+__all__ = [
+    "ShapedArray",
+    "Tracer",
+    "Zero",
+    "custom_partitioning",
+    "defjvp",
+    "deflinear2",
+    "instantiate_zeros",
+    "is_undefined_primal",
+    "lower_fun",
+]
+
+Rule = Callable[..., Any]
+
+
+def primitive(
+    name: str,
+    *,
+    types: Rule,
+    lower: Rule,
+    lower_on_cpu: Rule | None = None,
+    evaluate: Rule | None = None,
+    batch: Rule | None = None,
+    jvp: Rule | None = None,
+    transpose: Rule | None = None,
+    multiple_results: bool = False,
+) -> Primitive:
+    """A JAX primitive with these rules. `batch` is called only if some operand is mapped."""
+    defined = Primitive(f"jaxgauss_{name}")
+    defined.multiple_results = multiple_results
+    defined.def_abstract_eval(types)
+    mlir.register_lowering(defined, lower)
+    if lower_on_cpu:
+        mlir.register_lowering(defined, lower_on_cpu, platform="cpu")
+    if evaluate:
+        defined.def_impl(evaluate)
+    if jvp:
+        primitive_jvps[defined] = jvp
+    if transpose:
+        primitive_transposes[defined] = transpose
+    if batch:
+
+        def mapped(_: Any, operands: Any, axes: Any, **parameters: Any) -> Any:
+            if any(axis is not None for axis in axes):
+                return batch(operands, axes, **parameters)
+            results = defined.bind(*operands, **parameters)
+            return results, [None] * len(results) if multiple_results else None
+
+        batching.fancy_primitive_batchers[defined] = mapped
+    return defined
+
+
+def is_exporting(ctx: Any) -> bool:
+    """Whether a lowering is for `jax.export`, which refuses calls that XLA may one day change."""
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def knows_several_devices(ctx: Any) -> bool:
+    """Whether a lowering has what `custom_partitioning` needs, and a reason to call it."""
+    context = ctx.module_context.axis_context
+    known = getattr(context, "device_assignment", None) and context.abstract_mesh
+    return bool(known) and context.num_devices > 1
+
+
+def strip_locations(ctx: Any) -> None:
+    """Remove the stack frames from the program that is being lowered."""
+    passes = PassManager.parse("builtin.module(strip-debuginfo)")
+    passes.enable_verifier(False)
+    passes.run(ctx.module_context.module.operation)
+
+
+def with_row_major_layout(a: Array) -> Array:
+    return with_layout_constraint(a, Layout(tuple(range(a.ndim))))
+
+
+def pallas() -> tuple[Any, Any]:
+    """Pallas and its Mosaic GPU back end, which are slow to import and seldom needed."""
+    from jax.experimental import pallas
+    from jax.experimental.pallas import mosaic_gpu
+
+    return pallas, mosaic_gpu
