@@ -2,6 +2,8 @@
 
 import enum
 
+USE_FLOAT64 = 'or pass float64 arrays after jax.config.update("jax_enable_x64", True)'
+
 
 class Status(enum.IntEnum):
     """The outcome of a fit. `Fit.status` holds one for each dataset, as an integer."""
@@ -15,7 +17,7 @@ class Status(enum.IntEnum):
     NON_FINITE = 3
     """The data hold NaN or infinity."""
     LOW_PRECISION = 4
-    """The floating-point type cannot tell the spread from the rounding of the mean."""
+    """The floating-point type cannot hold the model: rounding changes log-densities by 0.05."""
     NOT_CONVERGED = 5
     """An iteration stopped at `max_iter`."""
     COLLAPSED = 6
@@ -33,8 +35,8 @@ EXPLANATIONS = {
         ' missing="em" uses what is observed of them'
     ),
     Status.LOW_PRECISION: (
-        "a column's spread is within a few units of rounding of its mean; subtract an offset first,"
-        ' or pass float64 after jax.config.update("jax_enable_x64", True)'
+        "the floating-point type cannot hold the model: a spread is too small against the rounding"
+        f" of its mean, or out of range; subtract an offset or rescale first, {USE_FLOAT64}"
     ),
     Status.NOT_CONVERGED: "the iteration stopped at max_iter",
     Status.COLLAPSED: "a component shrank onto the floor of its covariance",

@@ -1,5 +1,9 @@
 """Ordinary input just works, and wrong input gets an error that names the cause."""
 
+import pickle
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +16,7 @@ from operations import STRUCTURES, build
 
 import jaxgauss as jg
 from jaxgauss import Gaussian, LinearGaussian
+from jaxgauss.host import aligned
 
 TABLE = np.array([[1, 2], [3, 5], [4, 4], [8, 1]])
 
@@ -122,6 +127,11 @@ def plain():
 
 
 ERRORS = [
+    (lambda: Gaussian(np.zeros(2), np.eye(2)), "Gaussian.from_cov"),
+    (lambda: Gaussian(mean=[0, 0], cov=np.eye(2)), "with a factory"),
+    (lambda: Gaussian(0.0, 1), "not with Gaussian"),
+    (lambda: jg.Mixture(np.full(4, 0.25), plain()), "from_weights"),
+    (lambda: jg.Mixture(weights=[1, 1, 1, 1], components=plain()), "from_logits"),
     (lambda: Gaussian.from_cov([0, 0], np.eye(3)), r"mean must have shape \(..., 3\)"),
     (lambda: Gaussian.from_cov([0, 0], [1, 1]), "Gaussian.diagonal"),
     (lambda: Gaussian.from_cov(huge(2, 2), huge(3, 2, 2)), r"mean \(2,\), cov \(3,\)"),
@@ -181,3 +191,78 @@ def test_a_data_frame_with_nullable_columns():
     table = pd.DataFrame({"a": [1, None, 3, 5], "b": [0.5, 1, 2, 1.5]}).convert_dtypes()
     fit = jg.fit(table, missing="drop", covariance="diagonal")
     np.testing.assert_allclose(fit.model.mean, [3, 4 / 3], rtol=1e-6)
+
+
+def test_masks_survive_in_lists_labels_and_weights():
+    hidden = np.ma.masked_equal(np.r_[TABLE, [[99, 0]]], 99)
+    for x in list(hidden), [list(row) for row in hidden]:
+        oracle.assert_close(jg.fit(x, missing="drop").model.cov, oracle.moments(TABLE)[1])
+    weights = np.ma.array([1, 1, 1, 1, 7], mask=hidden.mask[:, 0])
+    oracle.assert_close(jg.fit(hidden.data, weights=weights).model.cov, oracle.moments(TABLE)[1])
+    g, seen = Gaussian.isotropic([0, 0], 1), np.ma.array([True, True], mask=[False, True])
+    assert_allclose(g.log_prob([0, 9], observed=seen), -0.5 * np.log(2 * np.pi), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        np.ma.array([0, 0, 0, 0, 0], np.uint8, mask=[0, 0, 0, 0, 1]),
+        np.ma.array([0, 0, 0, 0, 0], np.uint64, mask=[0, 0, 0, 0, 1]),
+        pd.Series([0, 0, 0, 0, None], dtype="Int64"),
+        [0, 0, 0, 0, None],
+    ],
+)
+def test_a_missing_label_leaves_its_row_out(labels):
+    fit = jg.fit_groups(np.r_[TABLE, [[99, 0]]], labels, covariance="diagonal")
+    assert_allclose(fit.model.mean, [TABLE.mean(0)], rtol=1e-6)
+
+
+def test_logpdf_takes_a_number_for_the_mean_of_a_matrix():
+    cov = np.array([[2, 1], [1, 2]])
+    for dtype in np.float32, np.float64:
+        value = jg.logpdf(np.ones(2, dtype), np.zeros((), dtype), cov.astype(dtype))
+        assert value.shape == ()
+        assert_allclose(value, oracle.logpdf(np.ones(2), np.zeros(2), cov), rtol=1e-6)
+
+
+def test_objects_do_not_change_with_the_arrays_that_they_were_given():
+    mean, matrix = aligned((2,), np.dtype("f4")), aligned((2, 2), np.dtype("f4"))
+    mean[:], matrix[:], listed = 1, np.eye(2), [[1, 0], [0, 1]]
+    g = Gaussian.low_rank(mean, mean, matrix)
+    sensors = [LinearGaussian(a, g) for a in (matrix, listed, pd.DataFrame(matrix, copy=False))]
+    mean[:], matrix[:], listed[0][0] = 7, 7, 7
+    assert_array_equal([g.mean, *g.parameters["loadings"]], [[1, 1], [1, 0], [0, 1]])
+    assert_array_equal([sensor.matrix for sensor in sensors], [np.eye(2)] * 3)
+
+
+def test_constructors_still_take_what_jax_gives_them():
+    mixture = jg.Mixture.from_weights([1, 1, 1, 1], plain())
+    assert_array_equal(jax.tree.map(jnp.ones_like, mixture).log_weights, np.ones(4))
+    assert jax.vmap(Gaussian.entropy, [Gaussian(0, 0)])(plain().broadcast()).shape == (4,)
+    assert pickle.loads(pickle.dumps(mixture.with_columns(list("abc")))).columns[2] == "c"
+
+
+CAPPED = """
+import resource
+import jax, numpy as np, pytest
+import jaxgauss as jg
+
+x, key = np.random.default_rng(0).normal(size=(100, 2)), jax.random.key(0)
+resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+for call in [
+    lambda: jg.fit_groups(x, np.zeros(100, int), 10**9),
+    lambda: jg.fit_groups(np.ones((100, 1000)), np.zeros(100, int), 10**5),
+    lambda: jg.fit_mixture(key, x, 2, restarts=10**8),
+    lambda: jg.fit_mixture(key, x, 1000, restarts=10**4),
+    lambda: jg.fit_mixture(key, x, 10**6),
+    lambda: jg.fit_mixture(key, x, 10**4),
+]:
+    with pytest.raises(ValueError, match="limit"):
+        call()
+"""
+
+
+@pytest.mark.exhaustive
+def test_sizes_past_the_limits_are_refused_at_once():
+    subprocess.run([sys.executable, "-c", CAPPED], check=True, timeout=300)

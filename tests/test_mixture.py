@@ -217,3 +217,9 @@ def test_memory_grows_with_neither_components_nor_steps(key):
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert memory(200, 10**4) < 2 * memory(4, 10)
+
+
+@pytest.mark.exhaustive
+def test_an_empty_batch():
+    fit = jg.fit_mixture(jax.random.key(0), np.zeros((2, 0, 9, 3)), 4, restarts=2)
+    assert (fit.status.shape, fit.model.components.cov.shape) == ((2, 0), (2, 0, 4, 3, 3))

@@ -228,6 +228,11 @@ def test_a_file_is_read_in_little_memory(rng, tmp_path):
     ("chunks", "options", "words"),
     [
         ([], {}, "empty"),
+        (np.eye(3).tolist(), {}, "single rows"),
+        (list(np.eye(3)), {}, "single rows"),
+        ([(1, 2), (3, 4)], {}, "single rows"),
+        ([row for _, row in pd.DataFrame(np.eye(2), columns=["a", "b"]).iterrows()], {}, "rows"),
+        ([list(np.eye(2))], {}, "two rows"),
         ([np.ones((2, 2)), np.ones((2, 3))], {}, "chunk 1 has shape"),
         ([pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [1], "a": [2]})], {}, "columns"),
         ([np.ones((2, 2))], {"missing": "em"}, "many times"),
@@ -237,3 +242,12 @@ def test_a_file_is_read_in_little_memory(rng, tmp_path):
 def test_wrong_streams(chunks, options, words):
     with pytest.raises(ValueError, match=words):
         jg.fit_stream(chunks, **options)
+
+
+def test_the_forms_of_a_chunk(rng):
+    x, weights = rng.standard_normal((10, 3)), rng.uniform(1, 2, 10)
+    pairs = [[x[:4], weights[:4]], [x[4:].tolist(), weights[4:].tolist()]]
+    oracle.assert_close(jg.fit_stream(pairs).model.cov, np.cov(x.T, aweights=weights, ddof=0))
+    for chunks in [tuple(x[:8]), tuple(x[8:])], [x[:2].tolist(), list(x[2:])]:
+        oracle.assert_close(jg.fit_stream(chunks).model.cov, oracle.moments(x)[1])
+    assert_allclose(jg.fit_stream(np.split(x[:, 0], [3])).model.variance, x[:, 0].var(), 1e-5)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss import checks
+from jaxgauss.checks import frames
 from jaxgauss.covariances import Covariance, Full, Isotropic, LowRank
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import batch
@@ -24,8 +25,7 @@ def kl_divergence(a: Gaussian, b: Gaussian) -> Array:
 
     It is infinite if the supports differ, as when only one Gaussian is singular.
     """
-    _check(a, b)
-    return _kl_divergence(a, b)
+    return _kl_divergence(a, _matched(a, b))
 
 
 def wasserstein(a: Gaussian, b: Gaussian) -> Array:
@@ -36,17 +36,18 @@ def wasserstein(a: Gaussian, b: Gaussian) -> Array:
 
     Like |x|, it has no derivative where it is zero; there its derivatives are taken as zero.
     """
-    _check(a, b)
-    return _wasserstein(a, b)
+    return _wasserstein(a, _matched(a, b))
 
 
-def _check(a: Any, b: Any) -> None:
+def _matched(a: Any, b: Any) -> Gaussian:
+    """`b`, checked against `a` and with its columns in the same order."""
     for name, value in {"a": a, "b": b}.items():
         if not isinstance(value, Gaussian):
             raise TypeError(
                 f"{name} must be a Gaussian, but is a {type(value).__name__};"
                 " build one with Gaussian.from_cov, or take the model of a fit"
             )
+    order = frames.order("b", b.columns, a.columns)
     if a.dim != b.dim:
         raise ValueError(
             f"a and b must have the same dimension, but have {a.dim} and {b.dim};"
@@ -55,6 +56,7 @@ def _check(a: Any, b: Any) -> None:
     checks.batch_shape(
         "; to compare every pair, pass a[:, None] and b", a=a.batch_shape, b=b.batch_shape
     )
+    return b if order is None else b.marginal(order)
 
 
 def _spread(structure: Independent) -> Array:

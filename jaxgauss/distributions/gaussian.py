@@ -1,9 +1,9 @@
 """A batch of multivariate Gaussians."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,17 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
+from jaxgauss.checks import frames, narrowing
 from jaxgauss.covariances import Covariance, Full, check_dense
-from jaxgauss.distributions import batch, parameters, probability, saving
+from jaxgauss.distributions import (
+    arguments,
+    batch,
+    construction,
+    parameters,
+    probability,
+    rounding,
+    saving,
+)
 from jaxgauss.kernels.densities import density, maps, noise
 
 
@@ -26,7 +35,14 @@ class PrincipalAxes(NamedTuple):
     """(..., p, p), one unit vector in each column."""
 
 
-@jax.tree_util.register_dataclass
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["mean", "structure"],
+    meta_fields=[],
+    # As static fields they would change the tree's structure, or, if they compared as equal, let
+    # the cache of `jit` hand one model another's names.
+    drop_fields=["columns", "_coarse", "_collapsed"],
+)
 @dataclass(frozen=True, eq=False, repr=False)
 class Gaussian:
     """A batch of Gaussians N(mean, Σ) in p dimensions. Build one with a factory, or with `fit`.
@@ -39,44 +55,75 @@ class Gaussian:
     """Of shape (*batch_shape, p)."""
     structure: Covariance
     """The square roots, in a form that may change. `parameters` has the stable one."""
+    columns: tuple[Hashable, ...] | None = None
+    """The coordinates' names, by which data frames are matched. A JAX transformation drops them."""
+    _coarse: bool = False
+    """The mean came in a wider type and is exact, but its neighbours in float32 are far away."""
+    _collapsed: bool = False
+    """A fit has reported components that are as narrow as rounding, so scoring does not raise."""
+
+    def __new__(cls, *fields: Any, **named: Any) -> "Gaussian":
+        # JAX rebuilds trees by keyword, and users may write `Gaussian(0, None)` as axes for `vmap`.
+        if (fields or named) and "structure" not in named:
+            spread = fields[1] if len(fields) > 1 else 1.0
+            if not isinstance(spread, Covariance) and any(
+                map(construction.is_data, (spread, *fields))
+            ):
+                raise TypeError(
+                    "build a Gaussian with a factory, such as Gaussian.from_cov(mean, cov) or"
+                    " Gaussian.diagonal(mean, variance), and not with Gaussian(...)"
+                )
+        return object.__new__(cls)
 
     @classmethod
     def from_cov(cls, mean: Any, cov: Any) -> "Gaussian":
         """From `mean` (..., p) and a symmetric, positive semi-definite `cov` (..., p, p). O(p³)."""
-        return cls(*parameters.from_matrix("cov", mean, cov))
+        return construction.built(cls, partial(parameters.from_matrix, "cov"), mean, cov=cov)
 
     @classmethod
     def from_cholesky(cls, mean: Any, lower: Any) -> "Gaussian":
         """From a lower triangle (..., p, p) with Σ = lower · lowerᵀ. O(p²)."""
-        return cls(*parameters.from_matrix("lower", mean, lower))
+        return construction.built(cls, partial(parameters.from_matrix, "lower"), mean, lower=lower)
 
     @classmethod
     def from_precision(cls, mean: Any, precision: Any) -> "Gaussian":
         """From a symmetric, positive definite Σ⁻¹ (..., p, p). O(p³)."""
-        return cls(*parameters.from_matrix("precision", mean, precision))
+        factory = partial(parameters.from_matrix, "precision")
+        return construction.built(cls, factory, mean, precision=precision)
 
     @classmethod
     def diagonal(cls, mean: Any, variance: Any) -> "Gaussian":
         """Independent coordinates, with `variance` of shape (..., p). O(p)."""
-        return cls(*parameters.from_variance(mean, variance, isotropic=False))
+        factory = partial(parameters.from_variance, isotropic=False)
+        return construction.built(cls, factory, mean, variance=variance)
 
     @classmethod
     def isotropic(cls, mean: Any, variance: Any) -> "Gaussian":
         """Σ = variance · I, with one `variance` for each batch position. O(p)."""
-        return cls(*parameters.from_variance(mean, variance, isotropic=True))
+        factory = partial(parameters.from_variance, isotropic=True)
+        return construction.built(cls, factory, mean, isotropic=variance)
 
     @classmethod
     def low_rank(cls, mean: Any, variance: Any, loadings: Any) -> "Gaussian":
         """Σ = diag(variance) + loadings · loadingsᵀ, with `loadings` (..., p, r). O(p r²)."""
-        return cls(*parameters.from_loadings(mean, variance, loadings))
+        factory = parameters.from_loadings
+        return construction.built(cls, factory, mean, variance=variance, loadings=loadings)
 
     @classmethod
-    def from_parameters(cls, kind: Any, **arrays: Any) -> "Gaussian":
+    def from_parameters(cls, kind: Any, *, columns: Any = None, **arrays: Any) -> "Gaussian":
         """The Gaussian with this `kind` and these `parameters`, as `numpy.load` gives them back.
 
         It checks them as the other factories do, but keeps a member that is NaN, like a failed fit.
         """
-        return cls(*saving.restore(kind, arrays))
+        return saving.restore(cls, kind, arrays).with_columns(columns)
+
+    def with_columns(self, columns: Any) -> "Gaussian":
+        """The same Gaussian with these p names for its coordinates, or with none for None."""
+        return replace(self, columns=frames.checked(columns, self.dim))
+
+    @cached_property
+    def _suspect(self) -> bool:
+        return rounding.is_suspect(self.structure, self.mean)
 
     @property
     def kind(self) -> str:
@@ -135,14 +182,14 @@ class Gaussian:
         A singular Gaussian has no density and gives NaN. `allow_singular` asks for the density on
         its support, which is zero elsewhere.
         """
-        x = checks.as_points(x, self)
+        model, x, observed = arguments.points(self, x, observed)
         if observed is None and not allow_singular:
-            return _at_points(self, x, method="log_prob")
-        return _log_prob(self, x, checks.as_mask(observed, x, self), singular=bool(allow_singular))
+            return _at_points(model, x, method="log_prob")
+        return _log_prob(model, x, observed, singular=bool(allow_singular))
 
     def score_samples(self, x: Any) -> Array:
         """ln f of each row of `x` (..., n, p): each Gaussian scores its own dataset."""
-        return _score_samples(self, checks.as_datasets(x, self))
+        return _score_samples(*arguments.datasets(self, x))
 
     def mahalanobis_squared(self, x: Any, *, allow_singular: bool = False) -> Array:
         """(x - mean)ᵀ Σ⁻¹ (x - mean) (1-22). Broadcasts like `log_prob`.
@@ -151,14 +198,14 @@ class Gaussian:
         scikit-learn does, so the part of x - mean that lies off the support is ignored.
         """
         method = "distance_on_support" if allow_singular else "distance"
-        return _at_points(self, checks.as_points(x, self), method=method)
+        return _at_points(*arguments.points(self, x)[:2], method=method)
 
     def whiten(self, x: Any) -> Array:
         """S⁻¹ (x - mean), standard normal if x follows this Gaussian. S Sᵀ = Σ.
 
         S is `cholesky`, except under a low-rank covariance.
         """
-        return _at_points(self, checks.as_points(x, self), method="whiten")
+        return _at_points(*arguments.points(self, x)[:2], method="whiten")
 
     def cdf(
         self,
@@ -175,7 +222,8 @@ class Gaussian:
         until its error is within `tolerance`. If that takes more than `max_points`, a direct call
         raises and a traced one gives NaN.
         """
-        return probability.of_gaussian(self, x, lower, tolerance, max_points, log=False)
+        limits = arguments.limits(self, x, lower)
+        return probability.of_gaussian(*limits, tolerance, max_points, log=False)
 
     def logcdf(
         self,
@@ -186,11 +234,13 @@ class Gaussian:
         max_points: int = probability.MAX_POINTS,
     ) -> Array:
         """The logarithm of `cdf`, which stays finite where that underflows."""
-        return probability.of_gaussian(self, x, lower, tolerance, max_points, log=True)
+        limits = arguments.limits(self, x, lower)
+        return probability.of_gaussian(*limits, tolerance, max_points, log=True)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws of shape (*shape, *batch_shape, p), differentiable in the parameters."""
-        return _sample(self, key, checks.sample_shape(shape))
+        model = rounding.checked_result("a sample", self, self)
+        return _sample(model, key, checks.sample_shape(shape))
 
     def entropy(self) -> Array:
         """½ ln det(2πe Σ), in nats. It is -inf where Σ is singular."""
@@ -202,20 +252,24 @@ class Gaussian:
 
     def affine(self, A: Any, b: Any = 0) -> "Gaussian":
         """The Gaussian of A y + b (1-27, 1-28), for `A` (..., q, p) of any rank. O(q p (q + p))."""
+        A = checks.in_order("A", A, self.columns) if frames.columns(A, self.columns) else A
         matrix, offset = checks.as_floats(self.dtype, A=A, b=b)
         count = checks.map_rows("A", matrix, self.dim)
         check_dense(count)
         if offset.ndim:
             checks.as_vector("b", offset, count, f", and A has shape {matrix.shape}")
         checks.batch_shape(Gaussian=self.batch_shape, A=matrix.shape[:-2], b=offset.shape[:-1])
-        return _affine(self, matrix, offset if offset.ndim else offset[None])
+        image = _affine(self, matrix, offset if offset.ndim else offset[None])
+        if offset is not b and narrowing.is_wider(b := checks.as_array("b", b), image.dtype):
+            image = rounding.checked_image(self, checks.as_array("A", A), b, image)
+        return image if image._coarse else rounding.checked_result("the image", image, self)
 
     def marginal(self, indices: Any) -> "Gaussian":
         """The Gaussian of the coordinates in `indices`, in that order (1-30). O(p³) at most."""
-        kept = checks.coordinates(indices, self.dim)
+        kept = checks.coordinates(indices, self.dim, self.columns)
         if not kept:
             raise checks.CoordinateError("indices must name at least one coordinate to keep")
-        return _marginal(self, kept=kept)
+        return self._passed_on(_marginal(self, kept=kept), kept)
 
     def condition(self, indices: Any, values: Any) -> "Gaussian":
         """The other coordinates, in their order, when those in `indices` equal `values` (1-36).
@@ -223,27 +277,31 @@ class Gaussian:
         `values` (..., len(indices)) follows the order of `indices` and broadcasts against the
         batch. O(p³) at most, once for all the values that share a covariance.
         """
-        given = checks.coordinates(indices, self.dim)
-        if len(given) == self.dim:
-            raise checks.CoordinateError(f"indices name all {self.dim} coordinates; leave one free")
-        (values,) = checks.as_floats(self.dtype, values=values)
-        values = checks.as_vector("values", values, len(given), "; give one for each index")
-        checks.batch_shape(Gaussian=self.batch_shape, values=values.shape[:-1])
-        return _condition(self, values, given=given)
+        model, given, values = arguments.values(self, indices, values)
+        rest = rounding.checked_result("the mean", _condition(model, values, given=given), self)
+        return self._passed_on(rest, self.columns and np.delete(np.arange(self.dim), given))
 
     def impute(self, x: Any) -> "Gaussian":
         """The Gaussian of all p coordinates, given the entries of `x` (..., p) that are not NaN.
 
         Its mean is `x` filled in. `x` broadcasts like that of `log_prob`. O(p³) a point.
         """
-        return _impute(self, checks.as_points(x, self))
+        filled = _impute(*arguments.incomplete(self, x))
+        return self._passed_on(rounding.checked_result("the mean", filled, self))
 
     def broadcast(self) -> "Gaussian":
         """The same batch with each shared covariance repeated, so that `vmap` can map over it."""
-        return jax.tree.map(lambda leaf: batch.spread(leaf, self.batch_shape), self)
+        return self._passed_on(jax.tree.map(lambda a: batch.spread(a, self.batch_shape), self))
+
+    def _passed_on(self, result: "Gaussian", kept: Any = None) -> "Gaussian":
+        """`result` with what this one knows outside its pytree, for the coordinates in `kept`."""
+        if not (self.columns or self._coarse or self._collapsed):
+            return result
+        columns = self.columns if kept is None else arguments.taken(self.columns, kept)
+        return replace(self, mean=result.mean, structure=result.structure, columns=columns)
 
     def __getitem__(self, index: Any) -> "Gaussian":
-        return batch.select(self, self.batch_shape, index)
+        return self._passed_on(batch.select(self, self.batch_shape, index))
 
     def __iter__(self) -> Iterator["Gaussian"]:
         if not self.batch_shape:
@@ -254,9 +312,10 @@ class Gaussian:
         # JAX also builds trees that hold placeholders, such as the axes given to `vmap`.
         if not getattr(self.mean, "shape", ()):
             return f"Gaussian(mean={self.mean!r}, structure={self.structure!r})"
+        names = f", columns={frames.listed(self.columns)}" if self.columns else ""
         return (
             f"Gaussian({self.structure.name}, batch_shape={self.batch_shape}, dim={self.dim},"
-            f" dtype={self.dtype})"
+            f" dtype={self.dtype}{names})"
         )
 
 

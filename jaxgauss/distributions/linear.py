@@ -1,6 +1,7 @@
 """Linear observations of a Gaussian state, under Gaussian noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,11 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
+from jaxgauss.checks import frames, narrowing
+from jaxgauss.checks.points import read
 from jaxgauss.covariances import Full, check_dense
 from jaxgauss.covariances.diagonal import Independent
-from jaxgauss.distributions import batch
+from jaxgauss.distributions import arguments, batch, rounding
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra.products import matmul
@@ -28,7 +31,7 @@ class Posterior(NamedTuple):
     """One for each z."""
 
 
-@jax.tree_util.register_dataclass
+@partial(jax.tree_util.register_dataclass, data_fields=["matrix", "noise"], meta_fields=[])
 @dataclass(frozen=True, eq=False)
 class LinearGaussian:
     """z = matrix · y + noise, with `matrix` (..., q, p). The mean of `noise` is the offset b.
@@ -39,19 +42,36 @@ class LinearGaussian:
     matrix: Any
     """(..., q, p)."""
     noise: Gaussian
-    """In q dimensions."""
+    """In q dimensions. Its `columns` name the entries of z."""
+    _columns: frames.Columns = field(default=None, init=False, repr=False)
+    """Those of a matrix that came as a data frame."""
+
+    def __post_init__(self) -> None:
+        # The caller may overwrite their array or list later, so this keeps a copy.
+        if isinstance(self.matrix, Array):
+            return
+        matrix = self.matrix
+        if frames.wrapped(matrix) is not None:
+            object.__setattr__(self, "_columns", frames.columns(matrix))
+            matrix = checks.as_array("matrix", matrix)
+        if isinstance(matrix, np.ndarray | list):
+            matrix = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, matrix)
+        object.__setattr__(self, "matrix", matrix)
 
     def predict(self, prior: Gaussian) -> Gaussian:
         """The Gaussian of z when y follows `prior` (1-42). O(q p (q + p))."""
         matrix = self._checked(prior)
         check_dense(self.noise.dim)
-        return _predict(prior, matrix, self.noise)
+        z = _predict(prior, matrix, self.noise)
+        return _named(rounding.checked_result("the mean", z, prior, self.noise), self.noise.columns)
 
     def joint(self, prior: Gaussian) -> Gaussian:
         """The Gaussian of (y, z), with the p coordinates of y first (1-46 to 1-48)."""
         matrix = self._checked(prior)
         check_dense(prior.dim + self.noise.dim)
-        return _joint(prior, matrix, self.noise)
+        both = _joint(prior, matrix, self.noise)
+        columns = prior.columns and self.noise.columns and prior.columns + self.noise.columns
+        return _named(rounding.checked_result("the mean", both, prior, self.noise), columns)
 
     def posterior(self, prior: Gaussian, z: Any) -> Posterior:
         """The Gaussian of y given `z` (..., q) (1-49, 1-50), and the log-density of z.
@@ -61,7 +81,8 @@ class LinearGaussian:
         each other, the evidence is NaN.
         """
         matrix = self._checked(prior)
-        (z,) = checks.as_floats(prior.dtype, self.noise.dtype, matrix.dtype, z=z)
+        exact, z = read("z", z, self.noise.columns, prior.dtype, self.noise.dtype, matrix.dtype)
+        z = arguments.refusing_overflow("z", exact, z)
         z = checks.as_vector("z", z, self.noise.dim, "; give one value for each row of the matrix")
         checks.batch_shape(
             prior=prior.batch_shape,
@@ -69,7 +90,37 @@ class LinearGaussian:
             noise=self.noise.batch_shape,
             z=z.shape[:-1],
         )
-        return _posterior(prior, matrix, self.noise, z)
+        state, evidence = result = _posterior(prior, matrix, self.noise, z)
+        if narrowing.is_wider(exact, z.dtype):
+            state, evidence = self._judged(prior, matrix, exact.reshape(z.shape), z, result)
+        state = rounding.checked_result("the mean", state, prior, self.noise)
+        return Posterior(_named(state, prior.columns), evidence)
+
+    def _judged(
+        self, prior: Gaussian, matrix: Array, exact: Any, z: Array, result: Posterior
+    ) -> Posterior:
+        """`result`, unless rounding `exact` to `z` was not small against the noise.
+
+        Whitened by the noise, the error's square is the sum of what it is to the evidence and what
+        it is to the state.
+        """
+        noise, state = self.noise, result.gaussian
+        if checks.is_traced(result):
+            if not (error := narrowing.lost(exact, z.dtype)).any():
+                return result
+            residual = z - _expected(state, matrix, noise)
+            faults = rounding.too_coarse(noise.structure, rounding.beyond_outlier(error, residual))
+            evidence = jnp.where(jnp.broadcast_to(faults, state.batch_shape), jnp.nan, result[1])
+            return Posterior(rounding.failed_where(faults, state), evidence)
+        if rounding.is_suspect(noise.structure, z):
+            mean = _expected(state, matrix, noise)
+            structure = batch.deepen(noise.structure, mean.ndim - noise.mean.ndim)
+            rounding.checked_points("z", Gaussian(mean, structure), exact, strict=False)
+        # An exact observation has only the prior's spread to be compared with. More of them than
+        # the state has coordinates repeat each other, and have no density.
+        if noise.dim <= 2 * prior.dim and rounding.has_fixed_coordinates(noise.structure):
+            arguments.incomplete(_predict(prior, matrix, noise), exact, "z")
+        return result
 
     def _checked(self, prior: Gaussian) -> Array:
         for name, value in {"noise": self.noise, "prior": prior}.items():
@@ -79,6 +130,8 @@ class LinearGaussian:
                     " build one with Gaussian.from_cov or Gaussian.diagonal"
                 )
         (matrix,) = checks.as_floats(prior.dtype, self.noise.dtype, matrix=self.matrix)
+        if order := frames.order("matrix", self._columns, prior.columns):
+            matrix = matrix[..., order]
         if checks.map_rows("matrix", matrix, prior.dim) != self.noise.dim:
             raise ValueError(
                 f"noise must have one coordinate for each row of the matrix, but has"
@@ -88,6 +141,15 @@ class LinearGaussian:
             prior=prior.batch_shape, matrix=matrix.shape[:-2], noise=self.noise.batch_shape
         )
         return matrix
+
+
+def _named(gaussian: Gaussian, columns: frames.Columns) -> Gaussian:
+    return replace(gaussian, columns=columns) if columns else gaussian
+
+
+@batch.program(None, 2, None)
+def _expected(state: Gaussian, matrix: Array, noise: Gaussian) -> Array:
+    return maps.affine(matrix, state.mean, noise.mean)
 
 
 @batch.program(None, 2, None)

@@ -1,8 +1,8 @@
 """A batch of Gaussian mixtures."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgauss import checks
-from jaxgauss.distributions import batch, probability
+from jaxgauss.checks import narrowing
+from jaxgauss.distributions import arguments, batch, construction, probability, rounding
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.distributions.log_weights import log_average, log_shares, logarithm, shares
 from jaxgauss.kernels import routes
@@ -32,13 +33,24 @@ class Mixture:
     components: Gaussian
     """With the batch shape (*batch_shape, k)."""
 
+    def __new__(cls, *fields: Any, **named: Any) -> "Mixture":
+        # JAX rebuilds trees by keyword, so only a user's own call is looked at.
+        if "weights" in named or (fields and _are_weights(fields[0])):
+            raise TypeError(
+                "build a Mixture with Mixture.from_weights(weights, components) or"
+                " Mixture.from_logits(logits, components), and not with Mixture(...)"
+            )
+        return object.__new__(cls)
+
     @classmethod
     def from_weights(cls, weights: Any, components: Gaussian) -> "Mixture":
         """`weights` (..., k) are scaled to add up to 1."""
+        if (exact := checks.as_array("weights", weights)).ndim and _span_too_much(exact):
+            return cls.from_logits(_logits(weights, exact, components), components)
         mixture, invalid = _from_weights(_checked("weights", weights, components), components)
         if not checks.is_traced(mixture):
             checks.refuse("weights", {"are negative, not finite or all zero": invalid})
-        return mixture
+        return mixture._named_like(components)
 
     @classmethod
     def from_logits(cls, logits: Any, components: Gaussian) -> "Mixture":
@@ -46,7 +58,19 @@ class Mixture:
         mixture, invalid = _from_logits(_checked("logits", logits, components), components)
         if not checks.is_traced(mixture):
             checks.refuse("logits", {"hold NaN or +inf, or are all -inf": invalid})
-        return mixture
+        return mixture._named_like(components)
+
+    def with_columns(self, columns: Any) -> "Mixture":
+        """The same mixture with these p names for its coordinates, or with none for None."""
+        return replace(self, components=self.components.with_columns(columns))
+
+    def _named_like(self, components: Gaussian) -> "Mixture":
+        return replace(self, components=components._passed_on(self.components))
+
+    @property
+    def columns(self) -> tuple[Hashable, ...] | None:
+        """The coordinates' names, which are those of `components`."""
+        return self.components.columns
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -80,17 +104,15 @@ class Mixture:
 
     def log_prob(self, x: Any, *, observed: Any = None) -> Array:
         """ln f(x). With `observed`, that of the observed entries alone."""
-        x = checks.as_points(x, self)
-        return _log_prob(self, x, checks.as_mask(observed, x, self))
+        return _log_prob(*arguments.points(self, x, observed))
 
     def score_samples(self, x: Any) -> Array:
         """ln f of each row of `x` (..., n, p): each mixture scores its own dataset."""
-        return _score_samples(self, checks.as_datasets(x, self))
+        return _score_samples(*arguments.datasets(self, x))
 
     def responsibilities(self, x: Any, *, observed: Any = None) -> Array:
         """The probability (..., k) that each component gave `x`. Broadcasts like `log_prob`."""
-        x = checks.as_points(x, self)
-        return _responsibilities(self, x, checks.as_mask(observed, x, self))
+        return _responsibilities(*arguments.points(self, x, observed))
 
     def cdf(
         self,
@@ -101,7 +123,8 @@ class Mixture:
         max_points: int = probability.MAX_POINTS,
     ) -> Array:
         """P(lower < y ≤ x), the weighted sum of the components' probabilities."""
-        return probability.of_mixture(self, x, lower, tolerance, max_points, log=False)
+        limits = arguments.limits(self, x, lower)
+        return probability.of_mixture(*limits, tolerance, max_points, log=False)
 
     def logcdf(
         self,
@@ -112,43 +135,49 @@ class Mixture:
         max_points: int = probability.MAX_POINTS,
     ) -> Array:
         """The logarithm of `cdf`, which stays finite where that underflows."""
-        return probability.of_mixture(self, x, lower, tolerance, max_points, log=True)
+        limits = arguments.limits(self, x, lower)
+        return probability.of_mixture(*limits, tolerance, max_points, log=True)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws (*shape, *batch_shape, p), differentiable in the components but not the weights."""
-        return _sample(self, key, checks.sample_shape(shape))
+        components = rounding.checked_result("a sample", self.components, self.components)
+        return _sample(replace(self, components=components), key, checks.sample_shape(shape))
 
     def affine(self, A: Any, b: Any = 0) -> "Mixture":
         """The mixture of A y + b."""
-        matrix, offset = checks.as_floats(self.dtype, A=A, b=b)
+        matrix, offset = checks.in_order("A", A, self.columns), checks.as_array("b", b)
+        dtype = checks.float_type([A, b], [matrix, offset], self.dtype)
         checks.map_rows("A", matrix, self.dim)
+        if not narrowing.is_wider(offset, checks.float_type([], [])):
+            offset = checks.cast(offset, dtype, "b")
         offset = offset[..., None, :] if offset.ndim else offset
-        return _assembled(self.log_weights, self.components.affine(matrix[..., None, :, :], offset))
+        matrix = checks.cast(matrix, dtype, "A")[..., None, :, :]
+        components = self.components.affine(matrix, offset)
+        return _assembled(self.log_weights, components)._named_like(components)
 
     def marginal(self, indices: Any) -> "Mixture":
         """The mixture of the coordinates in `indices`, in that order."""
-        return Mixture(self.log_weights, self.components.marginal(indices))
+        return replace(self, components=self.components.marginal(indices))
 
     def condition(self, indices: Any, values: Any) -> "Mixture":
         """Each component is conditioned, and reweighted by how well it explains `values`."""
-        given = checks.coordinates(indices, self.dim)
-        (values,) = checks.as_floats(self.dtype, values=values)
-        values = checks.as_vector("values", values, len(given), "; give one for each index")
-        components = self.components.condition(given, values[..., None, :])
-        log_weights = _updated(self.marginal(given), values, None) if given else self.log_weights
-        return _assembled(log_weights, components)
+        model, given, values = arguments.values(self, indices, values)
+        components = model.components.condition(given, values[..., None, :])
+        log_weights = _updated(model.marginal(given), values, None) if given else self.log_weights
+        return _assembled(log_weights, components)._named_like(components)
 
     def impute(self, x: Any) -> "Mixture":
         """The mixture of all coordinates, given the entries of `x` that are not NaN."""
-        x = checks.as_points(x, self)
-        return Mixture(_updated(self, x, ~jnp.isnan(x)), self.components.impute(x[..., None, :]))
+        model, x = arguments.incomplete(self, x)
+        components = model.components.impute(x[..., None, :])
+        return Mixture(log_weights=_updated(model, x, ~jnp.isnan(x)), components=components)
 
     def broadcast(self) -> "Mixture":
         """The same batch with each shared covariance repeated, for `vmap`."""
-        return Mixture(self.log_weights, self.components.broadcast())
+        return replace(self, components=self.components.broadcast())
 
     def __getitem__(self, index: Any) -> "Mixture":
-        return batch.select(self, self.batch_shape, index)
+        return batch.select(self, self.batch_shape, index)._named_like(self.components)
 
     def __repr__(self) -> str:
         if not getattr(self.log_weights, "shape", ()):
@@ -157,6 +186,31 @@ class Mixture:
             f"Mixture({self.log_weights.shape[-1]} {self.components.structure.name},"
             f" batch_shape={self.batch_shape}, dim={self.dim}, dtype={self.dtype})"
         )
+
+
+def _are_weights(values: Any) -> bool:
+    """Whether `values` can be seen to be weights, where their logarithms belong."""
+    if not construction.is_data(values) or checks.is_traced(values):
+        return False
+    values = checks.fetched(values)
+    return bool((values >= 0).all() and values.any())
+
+
+def _span_too_much(weights: Any) -> bool:
+    """Whether valid NumPy `weights` may overflow or underflow float32, though their logs do not."""
+    if not isinstance(weights, np.ndarray) or weights.dtype.kind != "f" or not weights.size:
+        return False
+    extreme = (
+        weights.max() > np.float32(1e15) or ((weights > 0) & (weights < np.float32(1e-15))).any()
+    )
+    return bool(extreme and ((weights >= 0) & (weights < np.inf)).all() and weights.any(-1).all())
+
+
+def _logits(given: Any, weights: np.ndarray, components: Any) -> Array:
+    with np.errstate(divide="ignore"):
+        logs = np.log(weights, dtype=float)
+    dtype = checks.float_type([given], [weights], getattr(components, "dtype", np.float32))
+    return checks.cast(logs - logs.max(-1, keepdims=True), dtype)
 
 
 def _checked(name: str, values: Any, components: Gaussian) -> Array:
@@ -178,7 +232,7 @@ def _assembled(log_weights: Array, components: Gaussian) -> Mixture:
     components = batch.deepen(components, len(shape) - len(components.batch_shape))
     components = Gaussian(batch.spread(components.mean, shape), components.structure)
     dtype = np.result_type(log_weights.dtype, components.dtype)
-    mixture = Mixture(jnp.broadcast_to(log_weights, shape), components)
+    mixture = Mixture(log_weights=jnp.broadcast_to(log_weights, shape), components=components)
     return jax.tree.map(lambda leaf: leaf.astype(dtype), mixture)
 
 

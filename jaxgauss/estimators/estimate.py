@@ -1,17 +1,21 @@
 """From centred moments to a `Fit`."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic
+from jaxgauss.covariances.diagonal import Independent
+from jaxgauss.distributions import rounding
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.estimators import shrinkage
 from jaxgauss.estimators.factor_analysis import factor_analysis
 from jaxgauss.estimators.options import Options
 from jaxgauss.estimators.result import Fit
-from jaxgauss.estimators.summary import Summary
+from jaxgauss.estimators.summary import Summary, row_weight
 from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.algebra.rules import safe_root
 from jaxgauss.kernels.densities import density
@@ -28,12 +32,12 @@ def pooled(spread: Array, shares: Array | None = None) -> Isotropic:
 
 def judged(model: Gaussian, count: Array, empty: Array, options: Options, distance: Array) -> Fit:
     """The fit of `model` to rows whose squared distances add up to `distance`."""
-    volume, spread = model.structure.log_determinant(), jnp.sqrt(model.structure.variance())
+    volume = model.structure.log_determinant()
     causes = {
         Status.EMPTY: empty,
         Status.NON_FINITE: jnp.isnan(volume) | (volume == jnp.inf),
         Status.SINGULAR: volume == -jnp.inf,
-        Status.LOW_PRECISION: too_fine(model.mean, spread).any(-1),
+        Status.LOW_PRECISION: too_fine(model.structure, model.mean) | _underflows(count),
     }
     return Fit(
         model=model,
@@ -46,8 +50,44 @@ def judged(model: Gaussian, count: Array, empty: Array, options: Options, distan
     )
 
 
-def too_fine(mean: Array, spread: Array) -> Array:
-    return (spread > 0) & (spread <= rules.rounding(mean) * abs(mean))
+def too_fine(structure: Covariance, size: Array) -> Array:
+    """Whether rounding a mean or a point of about `size` (..., p) changes log-densities."""
+    structure, size = lax.stop_gradient((structure, size))
+    pivots = rounding.pivots(structure)
+    # Numbers below the smallest normal one are flushed to zero.
+    error = jnp.maximum(rounding.unit(size), float(jnp.finfo(size.dtype).tiny))
+    found = (jnp.where(pivots > 0, error / pivots, 0) ** 2).sum(-1) > rounding.LIMIT**2
+    if isinstance(structure, Independent):
+        return found
+    # An error also counts against the pivots of the coordinates that depend on it. Irregular signs
+    # and sizes keep the errors of two columns from cancelling in their sum or their difference.
+    turn = np.cos(2.4 * np.arange(size.shape[-1]))
+    pattern = ((np.sign(turn) + turn) / 3).astype(size.dtype)
+    error = error * jnp.broadcast_to(pattern, error.shape)
+    return found | (structure.distance(error, jnp.zeros_like(error)) > rounding.LIMIT**2)
+
+
+def _underflows(count: Array) -> Array:
+    """Whether weights that add up to `count` are so small that some may have become zero."""
+    limits = jnp.finfo(count.dtype)
+    return (count > 0) & (count < float(limits.tiny / limits.eps))
+
+
+def with_squares_judged(fit: Fit) -> Fit:
+    """For a fit that adds up squares without scaling them, which may then underflow."""
+    limits, squares = jnp.finfo(fit.count.dtype), lax.stop_gradient(fit.model.variance)
+    squares = squares * jnp.minimum(fit.count, 1)[..., None]
+    faint = (squares < float(limits.tiny / limits.eps)).any(-1) & (fit.status == int(Status.OK))
+    return replace(fit, status=jnp.where(faint, int(Status.LOW_PRECISION), fit.status))
+
+
+def lost_to_ddof(count: Array, typical: Array, options: Options) -> tuple[Any, Array]:
+    """The weight that `ddof` takes from the divisor, and whether none is left."""
+    if options.ddof is None:
+        return 0, count <= 0
+    unit = row_weight(typical)
+    margin = jnp.where(unit == 1, unit, unit * (1 + 4 * rules.rounding(count)))
+    return options.ddof * unit, count <= options.ddof * margin
 
 
 def first_cause(causes: dict[Status, Array]) -> Array:
@@ -71,8 +111,8 @@ def estimate(
 ) -> Fit:
     """`fourth` is for Ledoit-Wolf. `root` (..., p, m) stands in for a factor that is too large."""
     count, size = summary.count, summary.mean.shape[-1]
-    empty = count <= options.ddof
-    divisor = jnp.sqrt(jnp.where(empty, 1, count - options.ddof))
+    spent, empty = lost_to_ddof(count, summary.typical, options)
+    divisor = jnp.sqrt(jnp.where(empty, 1, count - spent))
     mean = summary.mean + summary.mean_error
     mean = mean if options.mean is not None else jnp.where(count[..., None] == 0, jnp.nan, mean)
     root = summary.root if root is None else root
@@ -93,12 +133,11 @@ def estimate(
         structure = Diagonal(spread) if options.covariance == "diagonal" else pooled(spread)
     if options.rule is None and options.shrinkage is None:
         # At the estimate, the rows' squared distances add up to p (n - ddof).
-        return judged(
-            Gaussian(mean, structure), count, empty, options, size * (count - options.ddof)
-        )
+        return judged(Gaussian(mean, structure), count, empty, options, size * (count - spent))
 
     if options.shrinkage is None:
-        share = shrinkage.intensity(str(options.rule), root, count, fourth)
+        rows = count / row_weight(summary.typical)
+        share = shrinkage.intensity(str(options.rule), root, count, rows, fourth)
     else:
         share = jnp.broadcast_to(options.shrinkage, count.shape)
         share = jnp.where((share >= 0) & (share <= 1), share, jnp.nan)

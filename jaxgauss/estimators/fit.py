@@ -15,6 +15,7 @@ from jaxgauss.estimators import inputs, shrinkage, summary
 from jaxgauss.estimators.estimate import estimate
 from jaxgauss.estimators.inputs import Data
 from jaxgauss.estimators.missing import fit_incomplete
+from jaxgauss.estimators.narrowing import rounded
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.estimators.summary import Summary
@@ -47,7 +48,7 @@ def fit(
     Args:
         x: Shape (n,) is one dataset with p = 1.
         covariance: "full", "diagonal", "isotropic", or "low_rank" for factor analysis.
-        ddof: The scatter is divided by the total weight less this.
+        ddof: The scatter is divided by the total weight less this many rows' weight.
         mean: A known mean (..., p), which is then not estimated.
         weights: How often each row counts, (..., n). Zero removes a row, whatever it holds.
         shrinkage: Towards a multiple of the identity: a share from 0 to 1, "ledoit_wolf" or "oas".
@@ -58,11 +59,11 @@ def fit(
         tol: They stop at a relative change this small. The default is near the rounding error.
         axis_name: Inside `shard_map`, the mesh axis or axes over which the rows are split.
     """
-    x, weights, dtype = inputs.table(x, weights, mean)
-    batch = np.broadcast_shapes(x.shape[:-2], () if weights is None else weights.shape[:-1])
+    table = inputs.table(x, weights, mean)
     options = checked(
-        (*batch, x.shape[-1]),
-        dtype,
+        table.shape,
+        table.dtype,
+        table.columns,
         covariance=covariance,
         ddof=ddof,
         mean=mean,
@@ -72,8 +73,9 @@ def fit(
         max_iter=max_iter,
         tol=tol,
     )
-    data = inputs.rounded(x, weights, dtype)
-    return reported(_fit(data, options, axis_name=checks.axis_names(axis_name)))
+    axes = checks.axis_names(axis_name)
+    data, source = rounded(table, missing, axes)
+    return reported(_fit(data, options, axis_name=axes), source)
 
 
 def _fit_shard(data: Data, options: Options, *, axes: Axes) -> Fit:

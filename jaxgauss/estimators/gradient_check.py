@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
+from jaxgauss.checks import narrowing
 from jaxgauss.distributions import batch
 from jaxgauss.distributions.gaussian import Gaussian
 
@@ -30,10 +31,17 @@ def gradient_check(x: Any, mean: Any, std: Any) -> GradientCheck:
 
     The autodiff side differentiates `Gaussian.mahalanobis_squared` and `Gaussian.score_samples`.
     """
-    x, mean, std = checks.as_floats(x=x, mean=mean, std=std)
+    given = x, mean, std
+    x, mean, std = map(checks.as_array, ("x", "mean", "std"), given)
+    dtype = checks.float_type(given, [x, mean, std])
     if x.ndim == 0:
         raise ValueError("x must have shape (..., n), but is a single number")
     checks.batch_shape(x=x.shape[:-1], mean=mean.shape, std=std.shape)
+    narrowing.refuse_underflow("std", std[..., None], dtype)
+    if narrowing.is_wider(x, dtype) or narrowing.is_wider(mean, dtype):
+        # Both derivatives depend on x - mean alone.
+        x, mean = narrowing.less(x, mean[..., None], dtype), np.zeros(mean.shape)
+    x, mean, std = checks.cast(x, dtype), checks.cast(mean, dtype), checks.cast(std, dtype, "std")
     if not checks.is_traced(x, mean, std):
         checks.refuse("std", {"is not positive": ~(checks.fetched(std) > 0)})
     return _gradient_check(x, mean, std)

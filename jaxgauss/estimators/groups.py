@@ -10,9 +10,11 @@ from jax import Array
 from jaxgauss import checks
 from jaxgauss.covariances import check_dense
 from jaxgauss.estimators import inputs, shrinkage, summary
-from jaxgauss.estimators.estimate import estimate
+from jaxgauss.estimators.estimate import estimate, with_squares_judged
 from jaxgauss.estimators.inputs import Data
+from jaxgauss.estimators.membership import BATCHED, Labelled
 from jaxgauss.estimators.missing import fit_incomplete
+from jaxgauss.estimators.narrowing import Source, rounded
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.kernels.engine import shards
@@ -20,6 +22,8 @@ from jaxgauss.kernels.moments import groups
 
 _FACTORIZE = "pandas.factorize(keys) turns any keys into labels 0, 1, 2, ..."
 _SPARSE = 2**20
+_MOST_GROUPS, _MOST_NUMBERS = 2**25, 2**29
+"""Limits on the groups and on the entries of their covariances, if groups outnumber rows."""
 
 
 def fit_groups(
@@ -33,30 +37,44 @@ def fit_groups(
 ) -> Fit:
     """Fit a Gaussian to the rows of `x` (n, p) that have each label. O(n p²).
 
-    `labels` (n,) are integers in any order, and a negative one leaves its row out. `num_groups`
-    defaults to the largest label plus one, and must be given under a transformation. `weights` (n,)
-    and the other options are those of `fit`. Memory is O(n p + groups · p²).
+    `labels` (n,) are integers in any order, and a negative or masked one leaves its row out.
+    `num_groups` defaults to the largest label plus one, and must be given under a transformation.
+    `weights` (n,) and the other options are those of `fit`. Memory is O(n p + groups · p²).
     """
-    x, weights, dtype = inputs.table(x, weights, options.get("mean"))
+    x, weights, dtype, columns = table = inputs.table(x, weights, options.get("mean"))
     if x.ndim != 2 or (weights is not None and weights.ndim != 1):
         raise ValueError(
             f"x must be one table (n, p) with weights (n,), but has shape {x.shape};"
             " use jax.vmap for a batch of tables"
         )
     labels, count = _labels(labels, len(x), num_groups)
-    settings = checked((count, x.shape[1]), dtype, **options)
+    settings = checked((count, x.shape[1]), dtype, columns, **options)
     if settings.mean is not None and settings.mean[0].ndim > 2:
         raise ValueError(f"mean must have shape (p,) or (groups, p), not {settings.mean[0].shape}")
     if settings.correlated:
         check_dense(x.shape[1])
-    data = _rounded(x, labels, count, weights, dtype)
-    return reported(
-        _fit_groups(data, labels, settings, count=count, axis_name=checks.axis_names(axis_name))
-    )
+    axes = checks.axis_names(axis_name)
+    _check_count(count, len(x) * shards.total(1, axes), x.shape[1] ** (1 + settings.correlated))
+    members = Labelled(labels, count) if count else BATCHED
+    data, source = rounded(table, settings.missing, axes, members)
+    source = source if count else Source(columns)
+    return reported(_fit_groups(data, labels, settings, count=count, axis_name=axes), source)
+
+
+def _check_count(count: int, rows: int, numbers: int) -> None:
+    """Each group takes `numbers` numbers, even if it is empty."""
+    if count > (most := max(rows, min(_MOST_GROUPS, _MOST_NUMBERS // numbers))):
+        raise ValueError(
+            f"num_groups is {count:,}, above the limit of {most:,} for {rows:,} rows of this width,"
+            f" and most groups would be empty; {_FACTORIZE}"
+        )
 
 
 def _labels(labels: Any, rows: int, count: int | None) -> tuple[Any, int]:
-    labels = labels if isinstance(labels, Array) else np.asarray(labels)
+    try:
+        labels = checks.as_array("labels", labels, fill=np.int8(-1))
+    except TypeError as error:
+        raise TypeError(f"{error}; {_FACTORIZE}") from None
     if labels.size and labels.dtype.kind not in "iub":
         raise TypeError(f"labels must be integers, but their type is {labels.dtype}; {_FACTORIZE}")
     if labels.shape != (rows,):
@@ -65,7 +83,9 @@ def _labels(labels: Any, rows: int, count: int | None) -> tuple[Any, int]:
     if checks.is_traced(labels):
         if count is None:
             raise TypeError("num_groups sets the result's shape, so give it when labels are traced")
-        return labels.astype(np.int32), count
+        return (labels.clip(-1, count) if labels.dtype == np.int64 else labels).astype(
+            np.int32
+        ), count
     with jax.ensure_compile_time_eval():
         top = int(labels.max()) if rows else -1
     if count is None and top >= max(_SPARSE, 10 * rows):
@@ -81,19 +101,6 @@ def _labels(labels: Any, rows: int, count: int | None) -> tuple[Any, int]:
     if labels.dtype == np.int64:
         labels = labels.clip(-1)
     return labels.astype(np.int32), count
-
-
-def _rounded(x: Any, labels: Any, count: int, weights: Any, dtype: np.dtype) -> Data:
-    """As `inputs.rounded`, with an origin for each group."""
-    if not inputs.is_wider(x, dtype) or checks.is_traced(labels, weights) or not count:
-        return inputs.rounded(x, weights, dtype)
-    labels = np.asarray(labels)
-    live = labels >= 0 if weights is None else (labels >= 0) & (np.asarray(weights) > 0)
-    origin = np.zeros((count, x.shape[1]), dtype)
-    for j, column in enumerate(x.T):
-        usable = live & (abs(column) < np.finfo(dtype).max)
-        origin[labels[usable], j] = column[usable]
-    return Data(inputs.less(x, origin[labels], dtype), weights, origin)
 
 
 def _fourth_terms(shared: tuple[Array, Array, Array], x: Array) -> Array:
@@ -114,11 +121,13 @@ def _fit_groups(
     origin = None if data.origin is None else jnp.broadcast_to(data.origin, (count, x.shape[1]))
     if options.missing == "em":
         return fit_incomplete(members, x, origin, options)
-    moments = summary.of_scatter(*groups.scatter(members, x, full=options.correlated), origin)
+    weight, sums = groups.scatter(members, x, full=options.correlated)
+    moments = summary.of_scatter(weight, summary.typical_weight(members, weight), sums, origin)
     if options.mean is not None:
         moments = summary.about(moments, *options.mean)
     if options.rule != "ledoit_wolf":
-        return estimate(moments, options)
+        return with_squares_judged(estimate(moments, options))
     mean = moments.mean if origin is None else moments.mean - origin
     shared = mean, moments.mean_error, shrinkage.mean_variance(moments.root, moments.count)
-    return estimate(moments, options, fourth=members.sum(_fourth_terms, shared, x)[:, 0])
+    fourth = members.sum(_fourth_terms, shared, x)[:, 0]
+    return with_squares_judged(estimate(moments, options, fourth=fourth))

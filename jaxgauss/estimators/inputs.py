@@ -1,4 +1,4 @@
-"""Checking data and weights, and rounding them to the working type without losing their spread."""
+"""Checking data and weights, and the form in which the compiled fits take them."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgauss import checks, host
+from jaxgauss import checks
+from jaxgauss.checks import frames
 from jaxgauss.kernels.engine import shards
 from jaxgauss.kernels.engine.shards import Axes, WithRows
 
@@ -38,55 +39,43 @@ def depth(vectors: Any) -> int:
     return 0 if vectors is None else max(vectors.ndim - 1, 0)
 
 
-def table(x: Any, weights: Any, *others: Any) -> tuple[Any, Any, np.dtype]:
-    """`x` as (..., n, p) in the type that it came in, the weights, and the working type."""
-    values = [x, *(value for value in (weights, *others) if value is not None)]
-    arrays = [checks.as_array("x", x), *(checks.as_array("weights or mean", v) for v in values[1:])]
-    dtype = checks.float_type(values, arrays)
-    x = arrays[0][:, None] if arrays[0].ndim == 1 else arrays[0]
-    if x.ndim < 2 or x.shape[-1] == 0:
+class Table(NamedTuple):
+    """Rows (..., n, p) and weights (..., n) as they came, and the working type."""
+
+    x: Any
+    weights: Any
+    dtype: np.dtype
+    columns: frames.Columns
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the fitted means."""
+        own = () if self.weights is None else self.weights.shape[:-1]
+        return (*checks.batch_shape(x=self.x.shape[:-2], weights=own), self.x.shape[-1])
+
+
+def table(x: Any, weights: Any, mean: Any = None) -> Table:
+    """A masked weight leaves its row out. A known `mean` has a say in the working type."""
+    rows, own = checks.as_array("x", x), None
+    values, arrays = [x], [rows]
+    if weights is not None:
+        own = checks.as_array("weights", weights, fill=0)
+        values, arrays = [*values, weights], [*arrays, own]
+    if mean is not None:
+        values, arrays = [*values, mean], [*arrays, checks.as_array("mean", mean)]
+    rows = rows[:, None] if rows.ndim == 1 else rows
+    if rows.ndim < 2 or rows.shape[-1] == 0:
         raise ValueError(
-            f"x must have shape (..., n, p) with p at least 1, but has shape {x.shape}"
+            f"x must have shape (..., n, p) with p at least 1, but has shape {rows.shape}"
         )
-    if weights is None:
-        return x, None, dtype
-    weights = checks.as_vector("weights", arrays[1], x.shape[-2], "; give one for each row of x")
-    checks.batch_shape(x=x.shape[:-2], weights=weights.shape[:-1])
-    weights = checks.cast(weights, dtype)
-    if not checks.is_traced(weights):
-        valid = (weights >= 0) & (weights < np.inf)
-        if not checks.is_traced(valid):
-            checks.refuse("weights", {"are negative or not finite": ~valid.all(-1)})
-    return x, weights, dtype
-
-
-def is_wider(x: Any, dtype: np.dtype) -> bool:
-    return isinstance(x, np.ndarray) and x.size > 0 and not np.can_cast(x.dtype, dtype)
-
-
-def less(x: np.ndarray, origin: np.ndarray, dtype: np.dtype) -> Any:
-    """x - origin, rounded only afterwards."""
-
-    def subtract(x: np.ndarray, origin: np.ndarray, out: np.ndarray) -> None:
-        with np.errstate(over="ignore"):
-            np.subtract(x, origin, out=out, dtype=np.float64, casting="unsafe")
-
-    return host.computed(subtract, dtype, x, origin.astype(np.float64))
-
-
-def rounded(x: Any, weights: Any, dtype: np.dtype) -> Data:
-    """If `x` is wider than `dtype`, its first usable entry in each column becomes the origin."""
-    if not is_wider(x, dtype):
-        return Data(checks.cast(x, dtype), weights, None)
-    first = x[..., :1, :]
-    live = None if weights is None or checks.is_traced(weights) else np.asarray(weights) > 0
-    if live is not None or not np.isfinite(first).all():
-        usable = np.isfinite(x) if live is None else np.isfinite(x) & live[..., None]
-        index = usable.argmax(-2, keepdims=True)
-        first = np.take_along_axis(np.broadcast_to(x, usable.shape), index, axis=-2)
-    with np.errstate(over="ignore"):
-        origin = np.nan_to_num(first.astype(dtype), nan=0, posinf=0, neginf=0)
-    return Data(less(x, origin, dtype), weights, origin[..., 0, :])
+    if own is not None:
+        own = checks.as_vector("weights", own, rows.shape[-2], "; give one for each row of x")
+        checks.batch_shape(x=rows.shape[:-2], weights=own.shape[:-1])
+        if not checks.is_traced(own) and own.dtype != bool:
+            valid = (own >= 0) & (own < np.inf) if own.dtype.kind not in "iu" else own >= 0
+            if not checks.is_traced(valid):
+                checks.refuse("weights", {"are negative or not finite": ~valid.all(-1)})
+    return Table(rows, own, checks.float_type(values, arrays), frames.columns(x))
 
 
 def padded(x: Array, weights: Array | None) -> tuple[Array, Array | None]:

@@ -10,10 +10,11 @@ from jax import Array, lax
 from jaxgauss.covariances import Diagonal, Full
 from jaxgauss.covariances.base import embed_diagonal
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.estimators.estimate import judged, pooled
+from jaxgauss.estimators.estimate import judged, lost_to_ddof, pooled, with_squares_judged
 from jaxgauss.estimators.iteration import fixed_point, largest
 from jaxgauss.estimators.options import Options
 from jaxgauss.estimators.result import Fit
+from jaxgauss.estimators.summary import typical_weight
 from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.algebra.products import matmul
 from jaxgauss.kernels.algebra.rules import safe_root
@@ -35,6 +36,11 @@ def _columns(groups: Groups, x: Array, known: Any) -> tuple[Array, tuple[Array, 
     if known is None:
         peaks = jnp.full((len(groups.sizes), x.shape[1]), -jnp.inf, x.dtype)
         entries = jnp.where(jnp.isnan(x), -jnp.inf, lax.stop_gradient(x))
+        if groups.weights is not None:
+            # A row of slight weight may lie anywhere, so the shift comes from the heaviest.
+            votes = jnp.where(jnp.isnan(x), 0, lax.stop_gradient(groups.weights)[:, None])
+            top = groups.shift(peaks.at[groups.labels].max(votes, mode="drop"))
+            entries = jnp.where(votes < top.at[groups.labels].get(mode="clip"), -jnp.inf, entries)
         shift = groups.shift(peaks.at[groups.labels].max(entries, mode="drop"))
         seen, total, _ = jnp.split(groups.sum(_column_terms, (shift, 0 * shift), x), 3, axis=1)
         known = shift, total / rules.nonzero(seen)
@@ -80,11 +86,12 @@ def fit_incomplete(groups: Groups, x: Array, origin: Array | None, options: Opti
         )
     seen, centre, squares = _columns(groups, x, known)
     count = groups.sum(lambda _, x: jnp.ones_like(x[:, :1]), (), x)[:, 0]
-    never, nothing = seen == 0, count <= options.ddof
+    never = seen == 0
+    spent, nothing = lost_to_ddof(count, typical_weight(groups, count), options)
     spread = safe_root(squares / jnp.where(never, 1, seen))
-    mean, iterations, status = origin + (centre[0] + centre[1]), 0, int(Status.OK)
+    offset, iterations, status = centre[1], 0, int(Status.OK)
     # ddof rescales the finished estimate, as it does for complete data.
-    share = jnp.where(nothing, 1, (count - options.ddof) / jnp.where(nothing, 1, count))
+    share = jnp.where(nothing, 1, (count - spent) / jnp.where(nothing, 1, count))
     invented = jnp.where(never | nothing[:, None], jnp.nan, 1 / jnp.sqrt(share)[:, None])
     total = seen.sum(1)
     volume = -total * jnp.log(share)
@@ -103,15 +110,17 @@ def fit_incomplete(groups: Groups, x: Array, origin: Array | None, options: Opti
         outcome = fixed_point(step, start, data, options.max_iter, options.tol, groups.axes)
         shift, lower = outcome.parameters
         free = (spread > 0)[:, None]
-        mean = origin + (centre[0] + (centre[1] + spread * shift))
+        offset = offset + spread * shift
         structure = Full(jnp.where(free, lower, 0) * (spread * invented)[..., None])
         own = _expect(outcome.parameters, data)[2] + Full(lower).log_determinant()
         volume, iterations = volume + count * own - total, outcome.iterations
         late = jnp.where(outcome.converged, status, int(Status.NOT_CONVERGED))
         status = jnp.where(outcome.broken, int(Status.SINGULAR), late)
 
+    mean = origin + (centre[0] + offset)
     mean = mean if known is not None else jnp.where(never, jnp.nan, mean)
     fit = judged(Gaussian(mean, structure), count, nothing | never.any(1), options, total)
+    fit = with_squares_judged(fit)
     return replace(
         fit,
         status=jnp.where(fit.status == int(Status.OK), status, fit.status),

@@ -10,6 +10,8 @@ from jax import Array, lax
 from tqdm.auto import tqdm
 
 from jaxgauss import checks
+from jaxgauss.checks import frames
+from jaxgauss.checks.narrowing import refuse_underflow
 from jaxgauss.covariances import Diagonal, Full, Isotropic, check_dense
 from jaxgauss.distributions import batch as batches
 from jaxgauss.distributions.gaussian import Gaussian
@@ -19,12 +21,18 @@ from jaxgauss.estimators import inputs, iteration, mixture_start, summary
 from jaxgauss.estimators.estimate import first_cause, pooled, too_fine
 from jaxgauss.estimators.inputs import Data
 from jaxgauss.estimators.mixture_step import Form, Parameters, Rows, expect, step
+from jaxgauss.estimators.narrowing import rounded
 from jaxgauss.estimators.options import mixture_parameters, tolerance
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.kernels.densities.density import HALF_LOG_TWO_PI
 from jaxgauss.kernels.engine import shards
 from jaxgauss.kernels.engine.partition import are_plain
 from jaxgauss.status import Status
+
+_MOST_COMPONENTS, _MOST_RESTARTS, _MOST_STARTS = 2**16, 10_000, 2**20
+"""Limits on k, on `restarts` and on their product, since all the starts run side by side."""
+_SPARE_COMPONENTS = 1024
+"""Up to this, k may exceed the number of rows, so that a short dataset gets a status."""
 
 _bars: list[Any] = []
 
@@ -78,40 +86,52 @@ def fit_mixture(
         raise TypeError(
             f"init must be a Mixture, not {type(init).__name__}; see Mixture.from_weights"
         )
-    x, weights, dtype = inputs.table(x, weights)
-    k, restarts = checks.whole_number("k", k, 1), checks.whole_number("restarts", restarts, 1)
+    x, weights, dtype, columns = table = inputs.table(x, weights)
+    axes = checks.axis_names(axis_name)
+    k = checks.whole_number("k", k, 1, _MOST_COMPONENTS)
+    restarts = checks.whole_number("restarts", restarts, 1, min(_MOST_RESTARTS, _MOST_STARTS // k))
+    rows = x.shape[-2] * shards.total(1, axes)
+    if init is None and k > max(rows, _SPARE_COMPONENTS):
+        raise ValueError(
+            f"k is {k:,}, but x has only {rows:,} rows; the limit is the number of rows, or"
+            f" {_SPARE_COMPONENTS:,} if that is more"
+        )
     if covariance in ("full", "tied"):
         check_dense(x.shape[-1])
     shapes = {"x": x.shape[:-2], "weights": () if weights is None else weights.shape[:-1]}
     if init is not None:
+        if order := frames.order("init", init.columns, columns):
+            init = init.marginal(order)
+        table = table._replace(columns=columns or init.columns)
         if (init.log_weights.shape[-1], init.dim, restarts) != (k, x.shape[-1], 1):
             raise ValueError(
                 f"init must have k = {k} and p = {x.shape[-1]}, and restarts must be 1: {init}"
             )
         shapes["init"] = init.batch_shape
-    added = None if added_variance is None else _added(added_variance, x.shape[-1], dtype)
+    added = None if added_variance is None else _added(added_variance, table)
     if added is not None:
         shapes["added_variance"] = added.shape[:-1]
     checks.batch_shape(**shapes)
     tol = tolerance(tol)
     tol = (1e-8 if dtype == np.float32 else 1e-11) if tol is None else tol
-    data, max_iter = inputs.rounded(x, weights, dtype), checks.whole_number("max_iter", max_iter, 0)
+    max_iter = checks.whole_number("max_iter", max_iter, 0)
+    data, source = rounded(table, missing, axes)
     progress = bool(progress) and are_plain(jax.tree.leaves((data, init, added)))
     plan = _Plan(covariance, missing, k, restarts, max_iter, tol**0.5, progress)
     start = mixture_start.chances(key, k, restarts, dtype) if init is None else init
     with tqdm(unit=" steps", disable=not progress) as bar:
         _bars.append(bar)
         try:
-            return reported(
-                _fit(data, start, added, plan=plan, axis_name=checks.axis_names(axis_name))
-            )
+            return reported(_fit(data, start, added, plan=plan, axis_name=axes), source)
         finally:
             jax.effects_barrier()
             _bars.remove(bar)
 
 
-def _added(variance: Any, size: int, dtype: np.dtype) -> Array:
-    added = checks.cast(checks.as_array("added_variance", variance), dtype)
+def _added(variance: Any, table: inputs.Table) -> Array:
+    added, size = checks.in_order("added_variance", variance, table.columns), table.x.shape[-1]
+    refuse_underflow("added_variance", added, table.dtype)
+    added = checks.cast(added, table.dtype, "added_variance")
     added = checks.as_vector("added_variance", added if added.ndim else added.repeat(size), size)
     valid = ((added >= 0) & (added < np.inf)).all(-1)
     if not checks.is_traced(valid):
@@ -170,10 +190,13 @@ def _fit(data: Data, init: Any, added: Any, *, plan: _Plan, axes: shards.Axes) -
     form, given = Form(covariance, missing == "em", axes), isinstance(init, Mixture)
     vectors = [data.x[..., 0], data.weights, added, init.log_weights if given else None]
     batch = np.broadcast_shapes(*(a.shape[:-1] for a in vectors if a is not None))
+    if 0 in batch:
+        return _of_no_datasets(batch, data.x, plan)
     x, origin = batches.flatten(data.x, batch, 2), batches.flatten(data.origin, batch, 1)
     x, weights = inputs.padded(x, batches.flatten(inputs.row_weights(data, missing), batch, 1))
     rows, seen, spread = _standardised(form, x, weights)
-    centre, scale = rows.frame[:, 0] + (0 if origin is None else origin), 1 / rows.frame[:, 1]
+    origin = jnp.zeros_like(spread) if origin is None else origin
+    centre, scale = origin + rows.frame[:, 0], 1 / rows.frame[:, 1]
     if added is not None:
         rows = rows._replace(added=batches.flatten(added, batch, 1) / scale / scale)
     if not given:
@@ -199,18 +222,23 @@ def _fit(data: Data, init: Any, added: Any, *, plan: _Plan, axes: shards.Axes) -
     failed = empty | ~jnp.isfinite(spread).all(1)
     if rows.added is not None:
         failed |= jnp.isnan(rows.added).any(1)
+    offset = scale[:, None] * found.means
+    means = origin[:, None] + (rows.frame[:, :1] + offset)
+    model = _in_units(form, found, means, scale[:, None])
+    # The rows were rounded as given, again less the origin, and again when standardised.
+    size = jnp.maximum(abs(means), jnp.maximum(abs(means - origin[:, None]), abs(offset)))
     causes = {
         Status.EMPTY: empty,
         Status.NON_FINITE: failed,
         Status.COLLAPSED: _collapsed(found) | outcome.broken,
-        Status.LOW_PRECISION: too_fine(centre, spread).any(1),
+        Status.LOW_PRECISION: too_fine(model.components.structure, size).any(1),
         Status.NOT_CONVERGED: ~outcome.converged,
     }
     total = jnp.full(len(x), x.shape[1], x.dtype) if weights is None else weights.sum(1)
     total = shards.total(total, axes)
     model, likelihood = jax.tree.map(
         lambda a: jnp.where(jnp.expand_dims(failed, range(1, a.ndim)), jnp.nan, a),
-        (_in_units(form, found, centre[:, None], scale[:, None]), likelihood),
+        (model, likelihood),
     )
     parameters = mixture_parameters(covariance, count, x.shape[2])
     fit = Fit(
@@ -219,11 +247,19 @@ def _fit(data: Data, init: Any, added: Any, *, plan: _Plan, axes: shards.Axes) -
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), fit)
 
 
-def _in_units(form: Form, found: Parameters, centre: Array, scale: Array) -> Mixture:
+def _of_no_datasets(batch: tuple[int, ...], x: Array, plan: _Plan) -> Fit:
+    """The empty arrays of a fit, with the shapes that one dataset would have given them."""
+    data = Data(jnp.zeros((1, x.shape[-1]), x.dtype), None, None)
+    start = jnp.ones((plan.restarts, plan.k, 1), x.dtype)
+    one = jax.eval_shape(partial(_fit, plan=plan, axis_name=()), data, start, None)
+    return jax.tree.map(lambda a: jnp.zeros(batch + a.shape, a.dtype), one)
+
+
+def _in_units(form: Form, found: Parameters, means: Array, scale: Array) -> Mixture:
     if found.root.ndim == 4:
         structure = Full(found.root * scale[..., None])
     elif form.covariance == "diagonal":
         structure = Diagonal(found.root * scale)
     else:
         structure = Isotropic((found.root * scale)[..., 0], scale.shape[-1])
-    return Mixture(logarithm(found.weights), Gaussian(centre + scale * found.means, structure))
+    return Mixture(logarithm(found.weights), Gaussian(means, structure))

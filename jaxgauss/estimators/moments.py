@@ -1,29 +1,44 @@
 """What a fit needs to know of some rows, in a form that merges."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxgauss import checks
-from jaxgauss.covariances import check_dense
+from jaxgauss.checks import frames
+from jaxgauss.covariances import Full, check_dense
 from jaxgauss.estimators import inputs, summary
 from jaxgauss.estimators.estimate import estimate
+from jaxgauss.estimators.narrowing import Source, rounded
 from jaxgauss.estimators.options import Options, checked
-from jaxgauss.estimators.result import Fit, reported
+from jaxgauss.estimators.result import Fit, in_units, power_of_two, reported, with_weights_restored
 from jaxgauss.estimators.summary import Summary
 from jaxgauss.kernels.engine import shards
 
 
-@jax.tree_util.register_dataclass
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["summary", "_exponent"],
+    meta_fields=[],
+    drop_fields=["columns", "_out_of_range"],
+)
 @dataclass(frozen=True, eq=False, repr=False)
 class Moments:
     """The count, mean and scatter of each dataset in a batch, in O(p²) numbers."""
 
     summary: Summary
     """The sums themselves, in a form that may change."""
+    _exponent: Array
+    """They are those of the weights divided by two to this power, for each dataset."""
+    columns: tuple[Hashable, ...] | None = None
+    """The names of a data frame's columns. A JAX transformation drops them."""
+    _out_of_range: Any = None
 
     @classmethod
     def from_data(
@@ -38,19 +53,12 @@ class Moments:
         """Of `x` (..., n, p). For a diagonal or isotropic `covariance` it keeps O(p) numbers."""
         checks.option("covariance", covariance, ["full", "diagonal", "isotropic", "low_rank"])
         check_one_pass(missing, None)
-        x, weights, dtype = inputs.table(x, weights)
-        full = covariance in ("full", "low_rank")
-        if full:
-            check_dense(x.shape[-1])
-        data = inputs.rounded(x, weights, dtype)
-        return cls(
-            _from_data(data, missing=missing, full=full, axis_name=checks.axis_names(axis_name))
-        )
+        return of_table(inputs.table(x, weights), covariance, missing, checks.axis_names(axis_name))
 
     @property
     def count(self) -> Array:
         """The number of rows, or their total weight."""
-        return self.summary.count
+        return _count(self.summary.count, self._exponent)
 
     @property
     def mean(self) -> Array:
@@ -61,11 +69,18 @@ class Moments:
         """The moments of both sets of rows together. Batches broadcast. O(p³)."""
         if not isinstance(other, Moments):
             raise TypeError(f"other must be Moments, not {type(other).__name__}; use from_data")
+        if order := frames.order("other", other.columns, self.columns):
+            other = replace(other, summary=_in_order(other.summary, order=tuple(order)))
         sizes = self.mean.shape[-1], other.mean.shape[-1]
         if sizes[0] != sizes[1] or self.summary.full != other.summary.full:
             raise ValueError(f"merging needs the same columns and covariance: {self} and {other}")
-        checks.batch_shape(self=self.count.shape, other=other.count.shape)
-        return Moments(_merge(self.summary, other.summary))
+        checks.batch_shape(self=self.mean.shape[:-1], other=other.mean.shape[:-1])
+        flags = [a for a in (self._out_of_range, other._out_of_range) if a is not None]
+        return replace(
+            _merge(self, other),
+            columns=self.columns or other.columns,
+            _out_of_range=flags[0] | flags[-1] if flags else None,
+        )
 
     def fit(self, **options: Any) -> Fit:
         """The fit of the rows, with the options of `fit` that need no second look at them."""
@@ -73,10 +88,10 @@ class Moments:
         check_one_pass("flag", options.get("shrinkage"))
         if "missing" in options:
             raise TypeError("missing is an option of Moments.from_data, where the rows are")
-        settings = checked(self.mean.shape, self.mean.dtype, **options)
+        settings = checked(self.mean.shape, self.mean.dtype, self.columns, **options)
         if settings.correlated and not self.summary.full:
             raise ValueError('these moments hold no correlations; make them with covariance="full"')
-        return reported(fit_summary(self.summary, settings))
+        return reported(*fit_moments(self, settings))
 
     def __repr__(self) -> str:
         shape = getattr(self.mean, "shape", None) or (None,)
@@ -84,6 +99,20 @@ class Moments:
         return (
             f"Moments({'full' if full else 'diagonal'}, batch_shape={shape[:-1]}, dim={shape[-1]})"
         )
+
+
+def of_table(table: inputs.Table, covariance: str, missing: str, axes: shards.Axes = ()) -> Moments:
+    full = covariance in ("full", "low_rank")
+    if full:
+        check_dense(table.x.shape[-1])
+    data, (columns, exponent, out_of_range) = rounded(table, missing, axes)
+    sums, zero = _from_data(data, missing=missing, full=full, axis_name=axes)
+    exponent = zero if exponent is None else zero + np.broadcast_to(exponent, zero.shape)
+    return Moments(sums, exponent, columns, out_of_range)
+
+
+def fit_moments(moments: Moments, options: Options) -> tuple[Fit, Source]:
+    return _fit(moments, options), Source(moments.columns, None, moments._out_of_range)
 
 
 def check_one_pass(missing: str, shrinkage: Any) -> None:
@@ -96,20 +125,46 @@ def check_one_pass(missing: str, shrinkage: Any) -> None:
         )
 
 
+_count = jax.jit(in_units)
+
+
 @shards.program(lambda data: [data.leading()])
-def _from_data(data: inputs.Data, *, missing: str, full: bool, axes: shards.Axes) -> Summary:
+def _from_data(
+    data: inputs.Data, *, missing: str, full: bool, axes: shards.Axes
+) -> tuple[Summary, Array]:
     weights = inputs.row_weights(data, missing)
-    return summary.of_rows(data.x, weights, data.origin, full=full, axes=axes)
+    sums = summary.of_rows(data.x, weights, data.origin, full=full, axes=axes)
+    return sums, jnp.zeros_like(sums.count)
 
 
-@shards.program(lambda *parts: [part.count.ndim for part in parts])
-def _merge(*parts: Summary) -> Summary:
+@shards.program(lambda sums: [sums.count.ndim])
+def _in_order(sums: Summary, *, order: tuple[int, ...]) -> Summary:
+    places = np.array(order)
+    root = Full(sums.root).take(order).lower if sums.full else sums.root[..., places]
+    mean, error = sums.mean[..., places], sums.mean_error[..., places]
+    return sums._replace(mean=mean, mean_error=error, root=root, root_error=jnp.zeros_like(root))
+
+
+@shards.program(lambda *parts: [part.summary.count.ndim for part in parts])
+def _merge(*parts: Moments) -> Moments:
     dtype = np.result_type(*(part.mean.dtype for part in parts))
-    return summary.merged(*jax.tree.map(lambda leaf: leaf.astype(dtype), parts))
-
-
-@shards.program(lambda moments, options: (moments.count.ndim, options.leading()))
-def fit_summary(moments: Summary, options: Options) -> Fit:
-    return estimate(
-        moments if options.mean is None else summary.about(moments, *options.mean), options
+    parts = jax.tree.map(lambda leaf: leaf.astype(dtype), parts)
+    # The heavier part sets the scale, and one without rows has no say.
+    own = [jnp.where(part.summary.count == 0, -jnp.inf, part._exponent) for part in parts]
+    own = jnp.broadcast_arrays(*jax.lax.stop_gradient(own))
+    exponent = jnp.nan_to_num(jnp.maximum(*own), neginf=0)
+    scaled = (
+        summary.reweighted(
+            part.summary.broadcast(exponent.shape),
+            power_of_two(jnp.nan_to_num(power - exponent, neginf=0) / 2),
+        )
+        for part, power in zip(parts, own, strict=True)
     )
+    return Moments(summary.merged(*scaled), exponent)
+
+
+@shards.program(lambda moments, options: (moments.summary.count.ndim, options.leading()))
+def _fit(moments: Moments, options: Options) -> Fit:
+    sums = moments.summary
+    fit = estimate(sums if options.mean is None else summary.about(sums, *options.mean), options)
+    return with_weights_restored(fit, moments._exponent)

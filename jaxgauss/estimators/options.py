@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
+from jaxgauss.checks import frames, narrowing
 from jaxgauss.covariances import check_dense
 from jaxgauss.estimators import inputs
 
@@ -17,7 +18,8 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Options:
-    ddof: Array
+    ddof: Array | None
+    """None for zero, which needs no look at the size of the weights."""
     mean: tuple[Array, Array] | None
     """A known mean, and what rounding took from it."""
     shrinkage: Array | None
@@ -71,18 +73,18 @@ def tolerance(tol: Any) -> float | None:
     return None if tol is None else float(number("tol", tol, np.dtype(float)))
 
 
-def _known_mean(mean: Any, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Array, Array]:
-    mean = checks.as_array("mean", mean)
+def _known_mean(mean: Any, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, Any]:
     if mean.ndim:
         checks.as_vector("mean", mean, shape[-1])
     checks.batch_shape(x=shape[:-1], mean=mean.shape[:-1])
-    near: Any = checks.cast(mean, dtype)
-    return near, inputs.less(mean, near, dtype) if inputs.is_wider(mean, dtype) else 0 * near
+    near: Any = checks.cast(mean, dtype, "mean")
+    return near, narrowing.lost(mean, dtype) if narrowing.is_wider(mean, dtype) else 0 * near
 
 
 def checked(
     shape: tuple[int, ...],
     dtype: np.dtype,
+    columns: frames.Columns,
     *,
     covariance: str = "full",
     ddof: Any = 0,
@@ -93,7 +95,7 @@ def checked(
     max_iter: int = 10_000,
     tol: float | None = None,
 ) -> Options:
-    """The options for models whose means have `shape`."""
+    """The options for models whose means have `shape` and `columns`."""
     checks.option("covariance", covariance, ["full", "diagonal", "isotropic", "low_rank"])
     checks.option("missing", missing, ["flag", "drop", "em"])
     size, rule = shape[-1], shrinkage if isinstance(shrinkage, str) else None
@@ -112,8 +114,9 @@ def checked(
             'missing="em" is for the plain maximum-likelihood estimate, without shrinkage or'
             ' low_rank; use missing="drop" with those'
         )
+    mean = None if mean is None else checks.in_order("mean", mean, columns)
     return Options(
-        ddof=number("ddof", ddof, dtype),
+        ddof=None if isinstance(ddof, int) and not ddof else number("ddof", ddof, dtype),
         mean=None if mean is None else _known_mean(mean, shape, dtype),
         shrinkage=None if rule or shrinkage is None else number("shrinkage", shrinkage, dtype, 1),
         rule=rule,

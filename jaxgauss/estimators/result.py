@@ -1,7 +1,7 @@
 """What every fit returns."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
+from jaxgauss.estimators.narrowing import Source
 from jaxgauss.status import EXPLANATIONS, FitError, FitWarning, Status
 
 
@@ -65,8 +66,37 @@ def _failures(status: Any) -> str:
     return "\n".join([head, *lines])
 
 
-def reported(fit: Fit) -> Fit:
-    """`fit`, after one warning for all its failures if it comes from a direct call."""
+def power_of_two(exponent: Any) -> Array:
+    """Exact for a whole `exponent`, which `exp2` is not."""
+    exponent = jax.lax.stop_gradient(jnp.asarray(exponent))
+    return jnp.ldexp(jnp.ones_like(exponent), exponent.astype(jnp.int32))
+
+
+def in_units(values: Array, exponent: Any) -> Array:
+    """values · 2^exponent, in two steps, since the power alone may be out of range."""
+    half = jnp.broadcast_to(power_of_two(exponent / 2), values.shape).astype(values.dtype)
+    return jnp.where(values == 0, values, jax.lax.optimization_barrier(values * half) * half)
+
+
+def with_weights_restored(fit: Fit, exponent: Any) -> Fit:
+    """`fit` was made with the weights divided by two to the power `exponent`."""
+    count, likelihood = (in_units(a, exponent) for a in (fit.count, fit.log_likelihood))
+    return replace(fit, count=count, log_likelihood=likelihood)
+
+
+def reported(fit: Fit, source: Source) -> Fit:
+    """`fit` in the terms of its input, after one warning for all its failures in a direct call."""
+    if source.exponent is not None:
+        fit = with_weights_restored(fit, source.exponent)
+    if source.out_of_range is not None:
+        blamed = jnp.broadcast_to(source.out_of_range, fit.status.shape)
+        blamed &= (fit.status != int(Status.OK)) & (fit.status != int(Status.EMPTY))
+        fit = replace(fit, status=jnp.where(blamed, int(Status.LOW_PRECISION), fit.status))
+    if source.columns:
+        fit = replace(fit, model=fit.model.with_columns(source.columns))
     if not checks.is_traced(fit) and (message := _failures(fit.status)):
         warnings.warn(message, FitWarning, stacklevel=3)
+        if (checks.fetched(fit.status) == Status.COLLAPSED).any():
+            components = replace(fit.model.components, _collapsed=True)
+            fit = replace(fit, model=replace(fit.model, components=components))
     return fit

@@ -15,19 +15,19 @@ def mean_variance(root: Array, count: Array) -> Array:
     return rules.nonzero(level)
 
 
-def intensity(rule: str, root: Array, count: Array, fourth: Array | None) -> Array:
+def intensity(rule: str, root: Array, count: Array, rows: Array, fourth: Array | None) -> Array:
     """s by Ledoit and Wolf's rule, or by oracle approximating shrinkage as scikit-learn has it.
 
-    `fourth` is the sum over rows of (|x - mean|² / μ)².
+    `count` is the weight of the `rows`, and `fourth` their weighted sum of (|x - mean|² / μ)².
     """
     size = root.shape[-2]
     distance = ridge.unevenness(root, count * mean_variance(root, count))
     squares = distance + size
     if rule == "oas":
-        noise = (squares + size**2) / (count + 1)
+        noise = (squares + size**2) / (rows + 1)
     else:
         assert fourth is not None
-        noise = jnp.maximum(fourth / count - squares, 0) / count
+        noise = jnp.maximum(fourth / count - squares, 0) / rows
     share = jnp.where(noise >= distance, 1, noise / jnp.where(noise >= distance, 1, distance))
     return share if size > 1 else jnp.zeros_like(share)
 

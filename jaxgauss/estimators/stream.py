@@ -1,7 +1,8 @@
 """Fitting data that arrive in pieces."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,8 +10,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jaxgauss import checks
-from jaxgauss.estimators import inputs
-from jaxgauss.estimators.moments import Moments, check_one_pass, fit_summary
+from jaxgauss.checks.narrowing import is_wider
+from jaxgauss.estimators.chunks import tables
+from jaxgauss.estimators.inputs import Table
+from jaxgauss.estimators.moments import Moments, check_one_pass, fit_moments, of_table
 from jaxgauss.estimators.options import checked
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.host import aligned
@@ -18,26 +21,6 @@ from jaxgauss.host import aligned
 _PIECE_NUMBERS = 2**21
 _PIECE_ROWS = 64
 _SHRINK = 16
-
-
-def _chunks(chunks: Iterable[Any]) -> Iterator[tuple[Any, Any, np.dtype]]:
-    """The checked rows, weights and working type of each chunk."""
-    first = None
-    for index, chunk in enumerate(chunks):
-        paired = isinstance(chunk, tuple) and len(chunk) == 2 and hasattr(chunk[0], "shape")
-        x, weights = chunk if paired else (chunk, None)
-        names = list(getattr(x, "columns", ()))
-        x, weights, dtype = inputs.table(x, weights)
-        batch = np.broadcast_shapes(x.shape[:-2], () if weights is None else weights.shape[:-1])
-        first = first or ((*batch, x.shape[-1]), names)
-        if (*batch, x.shape[-1]) != first[0]:
-            raise ValueError(
-                f"chunks may differ only in their number of rows, but chunk {index} has shape"
-                f" {x.shape}, and the first has batch shape {first[0][:-1]} and p = {first[0][-1]}"
-            )
-        if names and first[1] and names != first[1]:
-            raise ValueError(f"chunk {index} has the columns {names}, but the first has {first[1]}")
-        yield x, weights, dtype
 
 
 class _Pieces:
@@ -49,9 +32,11 @@ class _Pieces:
         self.x, self.dtype = np.empty(0), np.dtype(np.float32)
         self.weights: np.ndarray | None = None
 
-    def add(self, x: np.ndarray, weights: Any, dtype: np.dtype) -> Iterator[tuple[Any, Any]]:
-        stored = np.float64 if inputs.is_wider(x, np.dtype(np.float32)) else dtype
-        if self.filled and self.x.dtype != stored:
+    def add(self, table: Table) -> Iterator[Table]:
+        x, dtype = np.asarray(table.x), table.dtype
+        weights = None if table.weights is None else np.asarray(table.weights)
+        stored = np.float64 if is_wider(x, np.dtype(np.float32)) else dtype
+        if self.filled and (self.x.dtype, self.dtype) != (stored, dtype):
             yield self.flush()
         start, length = 0, self.shape[-2]
         while start < x.shape[-2]:
@@ -73,17 +58,18 @@ class _Pieces:
 
     def _weights(self) -> np.ndarray:
         if self.weights is None:
-            self.weights = np.ones(self.shape[:-1], self.dtype)
+            self.weights = np.ones(self.shape[:-1])
         return self.weights
 
-    def flush(self, *, only: bool = False) -> tuple[Any, Any]:
+    def flush(self, *, only: bool = False) -> Table:
         """The `only` piece of a short stream takes one of a few shorter lengths."""
         filled, length, self.filled = self.filled, self.shape[-2], 0
         while only and length >= _SHRINK * max(filled, _PIECE_ROWS):
             length //= _SHRINK
         if filled < length:
             self.x[..., filled:length, :] = self._weights()[..., filled:length] = 0
-        return self.x[..., :length, :], None if self.weights is None else self.weights[..., :length]
+        weights = None if self.weights is None else self.weights[..., :length]
+        return Table(self.x[..., :length, :], weights, self.dtype, None)
 
 
 def fit_stream(
@@ -100,38 +86,33 @@ def fit_stream(
         raise TypeError("weights come with their rows: let the chunks be (rows, weights) pairs")
     chunks = [chunks] if hasattr(chunks, "shape") else chunks
     covariance = options.get("covariance", "full")
-    total = pieces = settings = None
+    total = pieces = settings = columns = None
 
-    def absorb(x: Any, weights: Any) -> None:
+    def absorb(table: Table) -> None:
         nonlocal total
-        part = Moments.from_data(x, weights, covariance=covariance, missing=missing)
+        part = of_table(table, covariance, missing)
         # The device works on this piece while the next is read. Waiting for the one before keeps
         # pieces from queueing up in memory.
         total = part if total is None else jax.block_until_ready(total).merge(part)
 
     with tqdm(unit=" rows", unit_scale=True, disable=not progress) as bar:
-        for x, weights, dtype in _chunks(chunks):
+        for table in tables(chunks):
+            columns = table.columns
             if pieces is None:
-                batch = np.broadcast_shapes(
-                    x.shape[:-2], () if weights is None else weights.shape[:-1]
-                )
-                settings = checked((*batch, x.shape[-1]), dtype, **options)
-                pieces = _Pieces(batch, x.shape[-1])
-            if checks.is_traced(x, weights):
-                absorb(x, weights)
+                settings = checked(table.shape, table.dtype, columns, **options)
+                pieces = _Pieces(table.shape[:-1], table.shape[-1])
+            if checks.is_traced(table.x, table.weights):
+                absorb(table)
                 continue
-            for piece in pieces.add(
-                np.asarray(x), weights if weights is None else np.asarray(weights), dtype
-            ):
-                absorb(*piece)
-                bar.update(int(piece[0].shape[-2]))
+            for piece in pieces.add(table):
+                absorb(piece)
+                bar.update(int(piece.x.shape[-2]))
         if pieces is None or settings is None:
             raise ValueError("chunks is empty, so the number of columns is unknown")
         if pieces.filled:
             bar.update(pieces.filled)
-            absorb(*pieces.flush(only=total is None))
+            absorb(pieces.flush(only=total is None))
     if total is None:
-        total = Moments.from_data(
-            np.zeros((*pieces.shape[:-2], 0, pieces.shape[-1])), covariance=covariance
-        )
-    return reported(fit_summary(total.summary, settings))
+        empty = np.zeros((*pieces.shape[:-2], 0, pieces.shape[-1]))
+        total = Moments.from_data(empty, covariance=covariance)
+    return reported(*fit_moments(replace(total, columns=columns), settings))

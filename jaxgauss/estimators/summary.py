@@ -1,7 +1,7 @@
 """The centred moments that every fit goes through, and their arithmetic."""
 
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxgauss.estimators.inputs import padded
 from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.algebra.rules import safe_root
 from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.moments.groups import Groups
 from jaxgauss.kernels.moments.merge import two_sum, widened
 from jaxgauss.kernels.moments.scatter import Scatter, scatter
 
@@ -27,6 +28,8 @@ class Summary(NamedTuple):
     root: Array
     """A factor (..., p, p) of the scatter, or the root of its diagonal (..., p)."""
     root_error: Array
+    typical: Array
+    """Σ w² / Σ w: the size of a typical weight, which is 1 without weights."""
 
     @property
     def full(self) -> bool:
@@ -38,7 +41,7 @@ class Summary(NamedTuple):
         return jax.tree.map(lambda leaf: spread(leaf, shape), deep)
 
 
-def of_scatter(count: Array, sums: Scatter, origin: Array | None) -> Summary:
+def of_scatter(count: Array, typical: Any, sums: Scatter, origin: Array | None) -> Summary:
     # Selecting stops the NaN cotangents of a failed dataset before they reach shared parameters.
     shift, offset, root = (jnp.where(jnp.isnan(a), jnp.nan, a) for a in sums)
     count = jnp.broadcast_to(count, shift.shape[:-1])
@@ -46,7 +49,25 @@ def of_scatter(count: Array, sums: Scatter, origin: Array | None) -> Summary:
     if origin is not None:
         mean, lost = two_sum(jnp.broadcast_to(origin, mean.shape), mean)
         error = error + lost
-    return Summary(count, jnp.zeros_like(count), mean, error, root, jnp.zeros_like(root))
+    typical = jnp.broadcast_to(typical, count.shape).astype(count.dtype)
+    return Summary(count, jnp.zeros_like(count), mean, error, root, jnp.zeros_like(root), typical)
+
+
+def typical_weight(groups: Groups, count: Array) -> Any:
+    """`Summary.typical` for the groups of a table, whose total weights are `count`."""
+    if groups.weights is None:
+        return jnp.ones_like(count)
+    total = rules.nonzero(count)[:, None]
+    return groups.sum(lambda total, w: w / total, total, groups.weights[:, None])[:, 0]
+
+
+def row_weight(typical: Array) -> Array:
+    """The weight that stands for one row, in `ddof` and in estimated shrinkage.
+
+    Weights that count rows have 1. Smaller ones, such as those that add up to 1, have the typical
+    weight, which makes the number of rows (Σ w)² / Σ w².
+    """
+    return jnp.where((typical > 0) & (typical < 1 - 16 * rules.rounding(typical)), typical, 1)
 
 
 def of_rows(
@@ -55,7 +76,10 @@ def of_rows(
     """Of these rows, and of those on the other devices along `axes`."""
     x, weights = padded(x, weights)
     count = jnp.asarray(x.shape[-2], x.dtype) if weights is None else weights.sum(-1)
-    own = of_scatter(count, scatter(x, weights, full=full), origin)
+    typical = (
+        1 if weights is None else (weights * (weights / rules.nonzero(count)[..., None])).sum(-1)
+    )
+    own = of_scatter(count, typical, scatter(x, weights, full=full), origin)
     if not axes:
         return own
     parts = jax.tree.map(lambda a: shards.stacked(a, axes), own)
@@ -90,7 +114,20 @@ def merged(a: Summary, b: Summary) -> Summary:
     gap = jnp.where(share == 0, 0, (b.mean - a.mean) + (b.mean_error - a.mean_error))
     mean, mean_error = two_sum(a.mean, share * gap + a.mean_error)
     moved = a._replace(count=count, count_error=count_error, mean=mean, mean_error=mean_error)
+    moved = moved._replace(typical=a.typical + share[..., 0] * (b.typical - a.typical))
     return _widened(moved, safe_root(a.count[..., None] * share) * gap, b.root)
+
+
+def reweighted(summary: Summary, root: Array) -> Summary:
+    """The same rows with their weights times `root`², which has the shape of the batch."""
+    wide = jnp.expand_dims(root, range(root.ndim, summary.root.ndim))
+    return summary._replace(
+        count=summary.count * root * root,
+        count_error=summary.count_error * root * root,
+        typical=summary.typical * root * root,
+        root=summary.root * wide,
+        root_error=summary.root_error * wide,
+    )
 
 
 def about(summary: Summary, mean: Array, error: Array) -> Summary:
