@@ -205,3 +205,23 @@ def test_axis_name_also_joins_the_rows_of_a_vmap():
     assert_same(cov[1], np.cov(x.reshape(-1, 2).T, ddof=0))
     with pytest.raises(ValueError, match="not an axis of an enclosing shard_map"):
         jg.fit(x, axis_name="part")
+
+
+@sharded
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("spec", [P("d"), P(None, "d")], ids=["datasets", "rows"])
+def test_a_sharded_fit_is_exported(kind, spec):
+    x = clusters((4, 20, 2))
+    placed = jax.device_put(x, NamedSharding(mesh_of(kind), spec))
+    exported = jax.export.export(jax.jit(lambda x: jg.fit(x).model.cov))(placed)
+    assert_same(exported.call(placed), np.stack([np.cov(rows.T, ddof=0) for rows in x]))
+
+
+@sharded
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_debug_nans_stops_a_sharded_call(kind):
+    x = jax.device_put(np.ones((4, 2), np.float32), NamedSharding(mesh_of(kind), P("d")))
+    with jax.debug_nans(True):
+        assert_same(jg.logpdf(x, np.ones(2), np.eye(2)), -np.log(2 * np.pi))
+        with pytest.raises(FloatingPointError, match="nan"):
+            jg.logpdf(x, np.ones(2), np.ones((2, 2)))
