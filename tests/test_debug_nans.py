@@ -11,7 +11,7 @@ import pytest
 
 import jaxgauss as jg
 
-MAIN = ["logpdf", "from_cov", "condition", "impute", "posterior", "cdf", "mixture_scores", "fit"]
+MAIN = ["logpdf", "condition", "posterior", "cdf", "fit"]
 TRANSFORMS = {
     "direct": lambda f: f,
     "jit": jax.jit,

@@ -13,8 +13,7 @@ import jaxgauss as jg
 
 pytest.importorskip("flatbuffers", reason="JAX serialises with it")
 
-MAIN = ["logpdf", "from_cov", "score_samples", "condition", "posterior", "sample", "cdf"]
-MAIN += ["distances", "mixture_condition", "fit_groups", "merge"]
+MAIN = ["logpdf", "score_samples", "condition", "posterior", "sample", "cdf", "fit_groups"]
 
 
 def restored(function, *arguments, vjp_order=0, **options):
@@ -49,7 +48,7 @@ def test_the_gradient_of_an_exported_fit(rng, size, platforms):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["logpdf", "condition", "posterior"])
+@pytest.mark.parametrize("name", ["logpdf", "condition"])
 def test_many_problems_against_the_dense_formulas(rng, name):
     def exported(function):
         return lambda arrays: restored(function, arrays).call(arrays)

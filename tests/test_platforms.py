@@ -93,13 +93,16 @@ def test_one_file_holds_the_unstable_names_of_jax():
             return [alias.name for alias in node.names]
         return [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
 
+    root = Path(jg.__file__).parent
     users = {
-        path.name
-        for path in Path(jg.__file__).parent.rglob("*.py")
+        path.relative_to(root).as_posix()
+        for path in root.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
         if any(map(unstable.match, names(node)))
     }
-    assert users - {"checks.py"} == {"unstable.py"}
+    assert [name for name in users if not name.startswith("checks")] == [
+        "kernels/algebra/unstable.py"
+    ]
 
 
 def test_choice_of_route():

@@ -1,5 +1,6 @@
 """Large calls that could hang or outlive the main thread, each in a process of its own."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -27,7 +28,11 @@ def later():
 
 def printed(script):
     command, root = [sys.executable, "-c", script], Path(__file__).parents[1]
-    done = subprocess.run(command, stdout=subprocess.PIPE, cwd=root, timeout=180, check=True)
+    # On a busy machine, OpenBLAS's own threads spin for long enough to pass for a deadlock.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, cwd=root, env=environment, timeout=180, check=True
+    )
     return done.stdout.decode().split()
 
 
@@ -42,14 +47,24 @@ def test_they_also_follow_a_call_that_used_the_threads():
     assert printed(LARGE_CALL + start) == ["right"] * 3
 
 
-def test_pieces_that_call_lapack_do_not_wait_for_each_other():
+def test_lapack_calls_do_not_wait_for_each_other():
+    # They run side by side in the pieces of one call, in a user's threads, and in one program.
     script = """
+from concurrent.futures import ThreadPoolExecutor
+import jax
 import numpy as np
 import jaxgauss as jg
+
 x = np.random.default_rng(0).standard_normal((512, 200, 80), np.float32)
-for _ in range(5):
-    cov = jg.fit(x).model[-1].cov
-np.testing.assert_allclose(cov, np.cov(x[-1].T, ddof=0), atol=1e-5)
+fits = [jg.fit(x) for _ in range(3)]
+fits += ThreadPoolExecutor(2).map(jg.fit, [x] * 6)
+for fit in fits:
+    np.testing.assert_allclose(fit.model.cov[-1], np.cov(x[-1].T, ddof=0), atol=1e-5)
+
+divergence = jax.jit(lambda *covs: jg.kl_divergence(*(jg.Gaussian.from_cov(0, c) for c in covs)))
+cov = fit.model.cov[:64]
+for _ in range(50):
+    np.testing.assert_allclose(divergence(cov, 2 * cov), 40 * (np.log(2) - 0.5), rtol=1e-4)
 print("right")
 """
     assert printed(script) == ["right"]

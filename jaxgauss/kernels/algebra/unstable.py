@@ -1,6 +1,8 @@
 """Every name that JAX may change in its next release. No other file imports one."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from jax import Array
@@ -20,6 +22,7 @@ from jax.interpreters.ad import (
     primitive_transposes,
 )
 from jax.interpreters.mlir import lower_fun
+from jax.lax import linalg
 
 __all__ = [
     "ShapedArray",
@@ -90,6 +93,20 @@ def strip_locations(ctx: Any) -> None:
     passes = PassManager.parse("builtin.module(strip-debuginfo)")
     passes.enable_verifier(False)
     passes.run(ctx.module_context.module.operation)
+
+
+def with_linear_algebra_as(ctx: Any, method: Rule) -> Any:
+    """A lowering context that replaces each factorisation or solve `f(*a)` by `method(f, *a)`."""
+    usual = ctx.module_context
+
+    def lower(own: Primitive, inner: Any, *operands: Any, **parameters: Any) -> Any:
+        rule = lower_fun(partial(method, partial(own.bind, **parameters)), own.multiple_results)
+        return rule(inner.replace(module_context=usual), *operands)
+
+    calls = linalg.cholesky_p, linalg.eigh_p, linalg.qr_p, linalg.svd_p, linalg.triangular_solve_p
+    rules = tuple((own, partial(lower, own)) for own in calls)
+    parameters = replace(usual.lowering_parameters, override_lowering_rules=rules)
+    return ctx.replace(module_context=usual.replace(lowering_parameters=parameters))
 
 
 def with_row_major_layout(a: Array) -> Array:

@@ -39,7 +39,9 @@ def call(program: Callable[..., Any], trees: Any, leaves: list[Any], static: Any
             return a.copy()
         return host.copied(a, a.dtype) if kept and not host.is_private(a) else a
 
-    result = program(*jax.tree.map(safe, trees), **static)
+    # Rebuilding the distributions among the trees would add a tenth to a small call.
+    nested = len(lent) > sum([isinstance(tree, np.ndarray) for tree in trees])
+    result = program(*(jax.tree.map(safe, trees) if nested else map(safe, trees)), **static)
     return jax.block_until_ready(result) if waits and not kept else result
 
 

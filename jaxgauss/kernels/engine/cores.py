@@ -16,7 +16,7 @@ from jax import Array, ShapeDtypeStruct
 from jaxgauss import host
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra.unstable import Tracer
-from jaxgauss.kernels.engine import buffers
+from jaxgauss.kernels.engine import buffers, lapack
 from jaxgauss.kernels.engine.tiling import TILE_LOOP
 
 # XLA stops at 256-bit vectors unless told. Each piece has one core, so it must not split its loops.
@@ -98,8 +98,7 @@ def _plan(
     with routes.alone(alone := len(starts) >= host.CORES):
         lowered = program.lower(*structure.unflatten(pieces), **dict(static))
     text = lowered.as_text(debug_info=True)
-    # Before 0.11.1, a LAPACK call waits for the threads that a second one may be blocking.
-    if jax.__version_info__ < (0, 11, 1) and "@lapack" in text:
+    if lapack.may_deadlock(text):
         return None
     compiled = lowered.compile(_WIDE | _ALONE if alone else _WIDE)
     memory = compiled.memory_analysis()

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss.kernels.algebra import unstable
-from jaxgauss.kernels.engine import partition, tiling
+from jaxgauss.kernels.engine import lapack, partition, tiling
 from jaxgauss.kernels.engine.derivatives import FromResults, Pullback, Pushforward
 from jaxgauss.kernels.engine.fused import Fused
 from jaxgauss.kernels.engine.tiling import Call, Result
@@ -190,6 +190,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, call: Call, needs: Any) -> A
     labels = (_labels(call, [t.shape for t in types]) for types in (ctx.avals_in, ctx.avals_out))
     with jax.enable_x64(jax.enable_x64.value or ctx.avals_in[0].dtype == np.float64):
         feed = partial(tiling.feed, call, platform)
+        ctx = lapack.unbatched(ctx) if platform == "cpu" else ctx
         return partition.lower(ctx, lambda _, *shards: feed(*shards), *labels, *operands)
 
 

@@ -1,0 +1,35 @@
+"""Avoiding a deadlock in the batched LAPACK calls of JAX before 0.11.1.
+
+Such a call hands its matrices to XLA's threads, and blocks one of those threads until they are
+done. If as many calls run at once as there are threads, none ever finishes. A call on a single
+matrix hands nothing over.
+"""
+
+import math
+import re
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jaxgauss.kernels.algebra import unstable
+
+_BLOCKS = jax.__version_info__ < (0, 11, 1)
+_BATCHED_CALL = re.compile(r"@lapack.* : \(tensor<\d+x\d+x\d+x")
+
+
+def may_deadlock(text: str) -> bool:
+    """Whether copies of this lowered program must not run side by side."""
+    return _BLOCKS and bool(_BATCHED_CALL.search(text))
+
+
+def unbatched(ctx: Any) -> Any:
+    """A lowering context like `ctx`, in which LAPACK gets one matrix at a time if it has to."""
+    return unstable.with_linear_algebra_as(ctx, _in_turn) if _BLOCKS else ctx
+
+
+def _in_turn(function: Any, *operands: Array) -> Any:
+    batch = operands[0].shape[:-2]
+    flat = [a.reshape(math.prod(batch), *a.shape[-2:]) for a in operands]
+    results = lax.map(lambda matrices: function(*matrices), flat)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
