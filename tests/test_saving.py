@@ -1,13 +1,16 @@
-"""Round trips through the public arrays and `numpy.savez`."""
+"""Round trips through `numpy.savez`, and what earlier versions stored."""
 
 import io
+import pickle
 
 import jax
 import numpy as np
 import operations
 import oracle
+import pandas as pd
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special, stats
 
 import jaxgauss as jg
 
@@ -110,3 +113,60 @@ def test_errors():
 def test_what_version_0_2_stored_keeps_its_meaning(stored, cov):
     g = jg.Gaussian.from_parameters(**{k: np.array(v) for k, v in stored.items()}, mean=[1, 2])
     np.testing.assert_allclose(g.cov, cov, rtol=1e-6)
+
+
+def test_a_mixture_and_a_linear_model_that_version_0_2_stored():
+    parts = {"kind": "full", "mean": [[0], [3]], "lower": [[[2]]]}
+    saved = stored(weights=np.float32([0.25, 0.75]), **parts)
+    mixture = jg.Mixture.from_weights(saved.pop("weights"), jg.Gaussian.from_parameters(**saved))
+    assert_allclose(
+        mixture.log_prob([1]), np.log(stats.norm([0, 3], 2).pdf(1) @ [0.25, 0.75]), 1e-6
+    )
+    saved = stored(matrix=np.float32([[1, 2]]), kind="isotropic", mean=[5], variance=4)
+    sensor = jg.LinearGaussian(saved.pop("matrix"), jg.Gaussian.from_parameters(**saved))
+    reading = sensor.predict(jg.Gaussian.isotropic([1, 1], 1))
+    assert_allclose([reading.mean[0], reading.variance[0]], [8, 9], 1e-6)
+
+
+def pickled_by_version_0_2(kind, covariances, precisions, upper):
+    """That version's pickle: the class by its path, and then exactly these attributes."""
+    state = {"n_components": 2, "covariance_type": kind, "tol": 1e-3, "reg_covar": None}
+    state |= {"max_iter": 100, "n_init": 1, "init_params": "kmeans", "weights_init": None}
+    state |= {"means_init": None, "precisions_init": None, "random_state": 0, "warm_start": False}
+    state |= {"verbose": 0, "verbose_interval": 10, "n_features_in_": 2}
+    state |= {"feature_names_in_": np.array(["u", "v"], object), "reg_covar_": np.zeros(2)}
+    state |= {"weights_": np.array([0.25, 0.75]), "means_": np.array([[6.0, 7], [1, 1]])}
+    state |= {"covariances_": covariances, "precisions_": precisions, "precisions_cholesky_": upper}
+    state |= {"converged_": True, "n_iter_": 2, "lower_bound_": -3.3, "lower_bounds_": [-3.4, -3.3]}
+    # In protocol 2: look the class up, make a bare instance, and give it the state.
+    instance = b"\x80\x02cjaxgauss.sklearn.estimator\nGaussianMixture\n)\x81"
+    return instance + pickle.dumps(state, 2)[2:-1] + b"b.", state
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "full",
+        *(pytest.param(k, marks=pytest.mark.exhaustive) for k in ("tied", "diag", "spherical")),
+    ],
+)
+def test_an_estimator_that_version_0_2_pickled(rng, kind):
+    full = np.array([[[2, 0.6], [0.6, 1]], [[0.5, -0.2], [-0.2, 3]]])
+    if kind in ("full", "tied"):
+        own = full if kind == "full" else full[0]
+        spreads = own, np.linalg.inv(own), np.linalg.inv(np.linalg.cholesky(own)).mT
+        dense = np.broadcast_to(own, full.shape)
+    else:
+        own = full.diagonal(0, 1, 2) if kind == "diag" else full[:, 0, 0]
+        spreads, dense = (own, 1 / own, own**-0.5), own.reshape(2, -1, 1) * np.eye(2)
+    data, state = pickled_by_version_0_2(kind, *spreads)
+    model = pickle.loads(data)
+    np.testing.assert_equal(vars(model), state)
+
+    x = pd.DataFrame(rng.normal(size=(40, 2)) + state["means_"].repeat(20, 0), columns=["u", "v"])
+    joint = np.log(state["weights_"]) + oracle.logpdf(x.to_numpy()[:, None], state["means_"], dense)
+    assert_allclose(model.score_samples(x), special.logsumexp(joint, 1), 1e-12)
+    assert_allclose(model.predict_proba(x), special.softmax(joint, 1), atol=1e-12)
+    assert_allclose(model.to_mixture().components.cov, dense, atol=1e-6)
+    assert model.sample(3)[0].shape == (3, 2) and "n_components=2" in repr(model)
+    assert_allclose(model.set_params(warm_start=True).fit(x).weights_, 0.5, atol=0.01)

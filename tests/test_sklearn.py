@@ -1,5 +1,6 @@
 """The scikit-learn estimator, against scikit-learn's own."""
 
+import contextlib
 import pickle
 
 import jax
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
+from sklearn import datasets
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture as Reference
 from sklearn.model_selection import GridSearchCV
@@ -16,7 +18,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import jaxgauss as jg
-from jaxgauss.sklearn import GaussianMixture
+from jaxgauss.sklearn import GaussianMixture, held_out, layout
+from jaxgauss.sklearn.table import Table
 
 exhaustive = pytest.mark.exhaustive
 KINDS = ["full", *(pytest.param(kind, marks=exhaustive) for kind in ("tied", "diag", "spherical"))]
@@ -54,8 +57,10 @@ def test_an_explicit_reg_covar_reproduces_scikit_learn(x, kind, reg_covar):
 
 
 @pytest.mark.parametrize("method", ["k-means++", "random", "random_from_data"])
-def test_starts(x, method):
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_starts(x, kind, method):
     options = {"init_params": method, "n_init": 3, "reg_covar": 1e-6, "random_state": 1}
+    options["covariance_type"] = kind
     assert_same_fit(GaussianMixture(2, **options).fit(x), Reference(2, **options).fit(x))
 
 
@@ -102,6 +107,121 @@ def test_the_default_does_not_depend_on_units(x, scale):
     exact = Reference(2, reg_covar=0, random_state=0).fit(x)
     assert_allclose(scaled.score(x * [scale, 1]) + np.log(scale), exact.score(x), atol=2e-3)
     assert not scaled.reg_covar_.any()
+
+
+def two_clusters(rng, rows=400):
+    return rng.normal(size=(rows, 2)) + [8, 0] * (np.arange(rows)[:, None] % 2)
+
+
+@pytest.mark.parametrize("precision", [np.float64, np.float32])
+@pytest.mark.parametrize("outlier", [1e4, 1e7, 1e12])
+def test_an_outlier_leaves_the_clusters_alone(rng, outlier, precision):
+    rows = two_clusters(rng).astype(precision)
+    model = GaussianMixture(3, random_state=0).fit(np.vstack([rows, precision([outlier] * 2)]))
+    clean = Reference(2, random_state=0).fit(np.float64(rows))
+    assert_allclose(model.score(rows), clean.score(rows) + np.log(400 / 401), atol=1e-3)
+    assert_allclose(model.score(model.means_.max(0)[None]), np.log(1e6 / (2 * np.pi * 401)), 1e-4)
+    assert model.means_.dtype == precision
+
+
+def test_an_outlier_does_not_override_reg_covar(rng):
+    rows = np.vstack([two_clusters(rng), [1e15, 1e15]])
+    options = {"means_init": [[0, 0], [8, 0], rows[-1]], "weights_init": [0.4, 0.4, 0.2]}
+    options |= {"precisions_init": [np.eye(2)] * 3, "reg_covar": 0.01}
+    model = GaussianMixture(3, **options).fit(rows)
+    expected = [np.cov(rows[:-1][i::2].T, ddof=0) for i in (0, 1)] + [np.zeros((2, 2))]
+    assert_allclose(model.covariances_, expected + 0.01 * np.eye(2), atol=2e-3)
+
+
+def spoilt(rng, share, value, scale=1):
+    rows = two_clusters(rng) * scale
+    return np.where(rng.random(rows.shape) < share, value, rows)
+
+
+TABLES = {
+    "sentinels": (3, lambda rng: spoilt(rng, [0, 0.1], -9999)),
+    "large sentinels": (3, lambda rng: spoilt(rng, 0.05, 1e7)),
+    "constant": (2, lambda rng: spoilt(rng, [0, 1], 0.1)),
+    "nearly constant": (2, lambda rng: spoilt(rng, [0, 0.99], 7)),
+    "rare flag": (3, lambda rng: spoilt(rng, [0, 0.02], 1, scale=np.array([1, 0]))),
+    "many zeros": (3, lambda rng: spoilt(rng, [0, 0.5], 0, scale=np.array([1, 1e10]))),
+    "collinear": (2, lambda rng: two_clusters(rng)[:, [0, 0]] * [1, 3]),
+    "counts": (3, lambda rng: rng.poisson(1, (400, 2))),
+    "heavy tails": (3, lambda rng: rng.standard_cauchy((400, 2))),
+    "iris": (3, lambda rng: datasets.load_iris().data),
+    "wine": (3, lambda rng: datasets.load_wine().data),
+    "breast cancer": (2, lambda rng: datasets.load_breast_cancer().data),
+    "digits": (4, lambda rng: datasets.load_digits().data[:500]),
+    "faint digits": (4, lambda rng: datasets.load_digits().data[:500] / 255),
+}
+
+
+@exhaustive
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_default_is_never_clearly_worse(rng, kind, name):
+    count, make = TABLES[name]
+    for seed, precision in enumerate([np.float64, np.float32]):
+        train, test = np.array_split(rng.permutation(make(rng)).astype(precision), 2)
+        options = {"covariance_type": kind, "random_state": seed}
+        ours = GaussianMixture(count, **options).fit(train)
+        # In float32 scikit-learn may fail, or gain by its rounding errors, or break ties otherwise.
+        theirs = [Reference(count, **options).fit(np.float64(train))]
+        with contextlib.suppress(ValueError):
+            theirs.append(Reference(count, **options).fit(train))
+        for rows in train, test:
+            expected = min(model.score(np.float64(rows)) for model in theirs)
+            assert ours.score(rows) > expected - 0.05 - 1e-4 * abs(expected)
+
+
+@pytest.mark.parametrize("fault", ["outlier", "constant", "long"])
+def test_small_units_are_not_swamped_in_awkward_tables(rng, fault):
+    rows = two_clusters(rng, 2400 if fault == "long" else 400)
+    variance = 1e-8 * rows[:, 0].reshape(-1, 2).var(0)
+    rows *= {"constant": [1e-4, 0], "outlier": [1e-4, 1], "long": 1e-4}[fault]
+    rows = np.vstack([rows, [1e7, 1e7]]) if fault == "outlier" else rows
+    model = GaussianMixture(2 + (fault == "outlier"), random_state=0).fit(rows)
+    assert_allclose(model.covariances_[model.means_[:, 0].argsort()[:2], 0, 0], variance, 0.03)
+
+
+def test_a_wide_column_of_noise_does_not_hide_the_clusters(rng):
+    labels = GaussianMixture(2, random_state=0).fit_predict(two_clusters(rng) * [1, 1e4])
+    assert_array_equal(labels == labels[1], np.arange(400) % 2)
+
+
+@pytest.mark.parametrize("kind", ["full", "tied", "diag", "spherical"])
+def test_leaving_a_row_out_against_fitting_without_it(rng, kind):
+    def fitted(weights):
+        members = weights * (np.arange(20) % 2 == np.arange(2)[:, None])
+        mass = members.sum(1) / members.sum()
+        covs = np.array([np.cov(rows.T, aweights=shares, ddof=0) for shares in members])
+        covs = {
+            "tied": np.average(covs, 0, mass, keepdims=True),
+            "diag": covs * np.eye(2),
+            "spherical": covs.trace(0, 1, 2)[:, None, None] / 2 * np.eye(2),
+        }.get(kind, covs)
+        return mass, members @ rows / members.sum(1)[:, None], covs
+
+    rows, weights = two_clusters(rng, 20) ** [3, 1], rng.uniform(0.5, 1, 20)
+    rows[1::2] += 1e4
+    table, (mass, means, covs) = Table.from_rows(kind, rows, weights), fitted(weights)
+    lower = np.linalg.cholesky(covs)
+    roots = lower if kind in layout.DENSE else lower.diagonal(0, 1, 2)
+    found, _ = held_out.leave_one_out(table, layout.Model(mass, means, roots))
+    for score, row in zip(found, table.sample, strict=True):
+        others = weights * (np.arange(20) != row)
+        mass, means, covs = fitted(others)
+        own = stats.multivariate_normal(means[row % 2], covs[row % 2 % len(covs)])
+        share = mass[row % 2] * others.sum() / weights.sum()
+        assert_allclose(score - np.log(2 * np.pi), own.logpdf(rows[row]) + np.log(share), 1e-6)
+
+
+def test_a_fit_that_float32_cannot_hold_stays_float64(rng):
+    rows = np.float32(np.vstack([two_clusters(rng), [1e7, 1e7], [1e7 + 3, 1e7 + 2]]))
+    model = GaussianMixture(3, random_state=0).fit(rows)
+    assert model.means_.dtype == np.float64
+    assert_allclose(model.score(rows), model.lower_bound_, atol=0.01)
 
 
 @pytest.mark.parametrize("precision", [np.float64, pytest.param(np.float32, marks=exhaustive)])

@@ -1,4 +1,4 @@
-"""A scikit-learn estimator on `fit_mixture`. Needs the `sklearn` extra."""
+"""A scikit-learn estimator for Gaussian mixtures. Needs the `sklearn` extra."""
 
 from jaxgauss.extras import needs
 

@@ -1,7 +1,9 @@
 """scikit-learn's interface to a Gaussian mixture."""
 
+import copy
 import warnings
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -15,27 +17,26 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxgauss import checks
 from jaxgauss.distributions.mixture import Mixture
 from jaxgauss.estimators.options import mixture_parameters
-from jaxgauss.sklearn import layout, start
-from jaxgauss.sklearn.run import Rule, Run, Table, climb
+from jaxgauss.sklearn import default, layout, start
+from jaxgauss.sklearn.run import Rule, Run, climb
+from jaxgauss.sklearn.table import Table
 from jaxgauss.status import FitWarning
-
-_SHARE = 1e-6
-"""Of a variance: what stands in for `reg_covar` where the default needs one."""
 
 
 class GaussianMixture(DensityMixin, BaseEstimator):
     """A replacement for `sklearn.mixture.GaussianMixture` that also takes `sample_weight`.
 
-    Float32 input is computed in float32 and all other input in float64, whatever JAX's setting.
+    The fit is computed in float64, whatever JAX's setting. Float32 input gives float32 attributes,
+    unless float32 cannot hold them.
 
     Args:
         n_components: The number of components, k.
         covariance_type: "full", "tied", "diag" or "spherical".
         tol: EM stops once the mean log-likelihood changes by less than this.
         reg_covar: A number is added to every variance at each step, as in scikit-learn. With None
-            the fit does not depend on the columns' units: it starts on standardised columns and
-            adds nothing, unless every start collapses. It then adds a millionth of each column's
-            variance within the components.
+            there are two fits: scikit-learn's default one, and one that starts on standardised
+            columns and swamps none in small units. The second is kept if it is as good, both on
+            the training rows and on each row when that is left out.
         max_iter: The most steps from each start.
         n_init: How many starts to run. The likeliest result is kept.
         init_params: "kmeans", "k-means++", "random" or "random_from_data".
@@ -105,14 +106,15 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             raise ValueError(
                 f"n_components is {self.n_components}, but X has only {rows} rows with weight"
             )
-        # JAX keeps this setting for each thread, and float32 arrays stay float32 under it.
-        with jax.enable_x64():
+        # JAX keeps this setting for each thread.
+        with jax.enable_x64(), warnings.catch_warnings():
             table = Table.from_rows(kind, x, weights)
-            run, self.reg_covar_ = self._best_run(table, warm)
-            parts = run.model.components
-            self.weights_ = np.array(run.model.weights)
-            self.means_ = np.asarray(parts.mean) + table.centre
-            spreads = layout.spreads(kind, parts)
+            if self.reg_covar is None and default.blinds_k_means(table):
+                # The warning would be about a start that is then replaced.
+                warnings.filterwarnings("ignore", "Number of distinct clusters")
+            run = self._kept_run(table, warm)
+        self.weights_, self.means_, *spreads = layout.attributes(kind, run.model, x.dtype)
+        self.reg_covar_ = run.added
         self.covariances_, self.precisions_, self.precisions_cholesky_ = spreads
         self.converged_, self.n_iter_ = run.converged, len(run.bounds)
         self.lower_bound_, self.lower_bounds_ = run.bound, run.bounds
@@ -193,51 +195,61 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _rows(self, X: Any, **options: Any) -> Any:
         return validate_data(self, X, dtype=[np.float64, np.float32], **options)
 
-    def _starts(self, table: Table, warm: bool) -> list[Mixture]:
-        kind, count, size = self.covariance_type, self.n_components, table.x.shape[1]
+    def _fixed(self, size: int, warm: bool) -> list[Any]:
+        """The starting weights, means and roots, with None for those that are to be drawn."""
+        kind, count = self.covariance_type, self.n_components
         if not warm:
             given = self.weights_init, self.means_init, self.precisions_init
-            given = start.given(kind, count, size, *given)
-            rng = check_random_state(self.random_state)
-            return [
-                start.drawn(kind, table, count, self.init_params, rng, self.reg_covar, given)
-                for _ in range(self.n_init)
-            ]
-        upper = self.precisions_cholesky_
-        if (len(self.means_), upper.shape) != (count, layout.shape(kind, count, size)):
+            return start.given(kind, count, size, *given)
+        last = self.weights_, self.means_, self.precisions_cholesky_
+        weights, means, upper = (np.asarray(a, np.float64) for a in last)
+        if (len(means), upper.shape) != (count, layout.shape(kind, count, size)):
             raise ValueError(
                 "warm_start needs the n_components and covariance_type of the last fit"
             )
-        return [layout.mixture(kind, self.weights_, self.means_ - table.centre, upper)]
+        return [weights, means, layout.stacked(kind, layout.roots(kind, upper), size)]
 
-    def _best_run(self, table: Table, warm: bool) -> tuple[Run, np.ndarray]:
-        """The run to keep, and the variances that it added."""
-        starts = jax.tree.map(lambda leaf: leaf.astype(table.x.dtype), self._starts(table, warm))
+    def _kept_run(self, table: Table, warm: bool) -> Run:
+        size, rng = table.x.shape[1], check_random_state(self.random_state)
         rule = Rule(self.max_iter, self.tol, self.lower_bound_ if warm else -np.inf, self._report)
-
-        def best(added: np.ndarray, give_up: bool) -> Run:
-            runs = []
-            for number, model in enumerate(starts):
-                self._say(f"Start {number}")
-                run = climb(self.covariance_type, table, model, added, rule, give_up=give_up)
-                ending = "converged" if run.converged else "did not converge"
-                ending = "collapsed" if run.collapsed else ending
-                self._say(f"Start {number} {ending}", f": mean log-likelihood {run.bound:.5f}")
-                runs.append(run)
-            return max(runs, key=lambda run: (not (give_up and run.collapsed), run.bound))
-
+        best = partial(self._best_run, table, self._fixed(size, warm), 1 if warm else self.n_init)
         if self.reg_covar is not None:
-            added = np.full_like(table.variance, self.reg_covar)
-            return best(added, give_up=False), added
-        added = self.reg_covar_ if warm else np.zeros_like(table.variance)
-        run = best(added, give_up=not added.any())
-        if added.any() or not run.collapsed:
-            return run, added
-        # A share of the whole variance would swamp tight clusters that lie far apart, so that
-        # serves only for a column which has none within the components.
-        within = np.asarray(run.model.weights) @ np.asarray(run.model.components.variance)
-        added = _SHARE * np.where(within > 1e-9 * table.variance, within, table.variance)
-        return best(added, give_up=False), added
+            added = np.full(size, self.reg_covar, float)
+            return best(rule, rng, self.reg_covar, table.x, added, False)
+        fit, alone = partial(best, rule, copy.deepcopy(rng), None), default.one_fit_may_do(table)
+        quiet = rule if alone else rule._replace(report=lambda *_: None)
+        theirs = best(
+            quiet, rng, default.REG_COVAR, table.x, np.full(size, default.REG_COVAR), False
+        )
+        if alone and not default.is_swamped(theirs):
+            return theirs
+        self._say("Again, on standardised columns")
+        ours = default.unit_free(table, self.reg_covar_ if warm else None, fit)
+        return ours if ours and default.is_as_good(table, ours, theirs) else theirs
+
+    def _best_run(
+        self,
+        table: Table,
+        fixed: list[Any],
+        starts: int,
+        rule: Rule,
+        rng: np.random.RandomState,
+        reg_covar: float | None,
+        points: np.ndarray,
+        added: np.ndarray,
+        give_up: bool,
+    ) -> Run:
+        """The likeliest run. With `give_up`, one that collapses is the last choice."""
+        runs, count = [], self.n_components
+        for number in range(starts):
+            self._say(f"Start {number}")
+            model = start.drawn(table, points, count, self.init_params, rng, reg_covar, fixed)
+            run = climb(table, model, added, rule, give_up=give_up)
+            ending = "converged" if run.converged else "did not converge"
+            ending = "collapsed" if run.collapsed else ending
+            self._say(f"Start {number} {ending}", f": mean log-likelihood {run.bound:.5f}")
+            runs.append(run)
+        return max(runs, key=lambda run: (not (give_up and run.collapsed), run.bound))
 
     def _say(self, line: str, detail: str = "") -> None:
         if self.verbose:

@@ -1,4 +1,6 @@
-"""Between a `Mixture` and the arrays that scikit-learn keeps for each `covariance_type`."""
+"""Between a mixture and the arrays that scikit-learn keeps for each `covariance_type`."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -8,6 +10,19 @@ from jaxgauss.distributions.mixture import Mixture
 
 STRUCTURES = {"full": "full", "tied": "tied", "diag": "diagonal", "spherical": "isotropic"}
 DENSE = ("full", "tied")
+
+
+class Model(NamedTuple):
+    """A mixture in float64 NumPy arrays."""
+
+    weights: np.ndarray
+    means: np.ndarray
+    roots: np.ndarray
+    """Lower triangles (k or 1, p, p), or standard deviations (k, p)."""
+
+    def variances(self) -> np.ndarray:
+        squares = self.roots**2
+        return np.broadcast_to(squares.sum(2) if squares.ndim == 3 else squares, self.means.shape)
 
 
 def shape(kind: str, count: int, size: int) -> tuple[int, ...]:
@@ -22,14 +37,22 @@ def _inverse(lower: np.ndarray) -> np.ndarray:
     return np.reshape(flat, lower.shape)
 
 
-def spreads(kind: str, components: Gaussian) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The covariances, the precisions, and the upper triangles U with precision = U Uᵀ."""
+def attributes(kind: str, model: Model, dtype: np.dtype) -> list[np.ndarray]:
+    """The weights, means, covariances, precisions, and upper triangles U with precision = U Uᵀ.
+
+    They have the type `dtype`, unless rounding to it would move a component off its rows.
+    """
+    lower, variances = model.roots, model.variances()
+    upper = _inverse(lower).mT if kind in DENSE else 1 / lower
+    error = abs(model.means.astype(dtype) - model.means) + np.finfo(dtype).eps * np.sqrt(variances)
     if kind in DENSE:
-        lower = np.asarray(components.cholesky)[0 if kind == "tied" else ...]
-        upper = _inverse(lower).mT
-        return lower @ lower.mT, upper @ upper.mT, upper
-    variance = np.array(components.variance)[:, 0 if kind == "spherical" else slice(None)]
-    return variance, 1 / variance, variance**-0.5
+        moved, spreads = error[:, None] @ abs(upper), [lower @ lower.mT, upper @ upper.mT, upper]
+    else:
+        moved, spreads = error * upper, [variances, upper**2, upper]
+    held = moved.max() < 0.03 and max(abs(a).max() for a in spreads) < np.finfo(dtype).max
+    index = {"tied": np.s_[0], "spherical": np.s_[:, 0]}.get(kind, ...)
+    arrays = [model.weights, model.means, *(a[index] for a in spreads)]
+    return [a.astype(dtype if held else np.float64) for a in arrays]
 
 
 def roots(kind: str, upper: np.ndarray) -> np.ndarray:
@@ -37,9 +60,11 @@ def roots(kind: str, upper: np.ndarray) -> np.ndarray:
     return _inverse(upper.mT) if kind in DENSE else 1 / upper
 
 
-def components(kind: str, means: np.ndarray, covariances: np.ndarray) -> Gaussian:
-    make = {"diag": Gaussian.diagonal, "spherical": Gaussian.isotropic}.get(kind, Gaussian.from_cov)
-    return make(means, covariances)
+def stacked(kind: str, roots: np.ndarray, size: int) -> np.ndarray:
+    """Roots of the shape that `Model` has, from those of scikit-learn's shape."""
+    if kind == "spherical":
+        return roots[:, None].repeat(size, 1)
+    return roots[None] if kind == "tied" else roots
 
 
 def mixture(kind: str, weights: np.ndarray, means: np.ndarray, upper: np.ndarray) -> Mixture:
@@ -47,10 +72,13 @@ def mixture(kind: str, weights: np.ndarray, means: np.ndarray, upper: np.ndarray
     root = roots(kind, upper)
     if kind in DENSE:
         return Mixture.from_weights(weights, Gaussian.from_cholesky(means, root))
-    return Mixture.from_weights(weights, components(kind, means, root**2))
+    make = Gaussian.diagonal if kind == "diag" else Gaussian.isotropic
+    return Mixture.from_weights(weights, make(means, root**2))
 
 
-def padded(rows: np.ndarray) -> np.ndarray:
+def padded(rows: np.ndarray, dtype: Any = None) -> np.ndarray:
     """`rows` and then zeros, up to one of a few lengths, so that few programs are compiled."""
     unit = max(256, 2 ** (len(rows).bit_length() - 4))
-    return np.pad(rows, [(0, -len(rows) % unit)] + [(0, 0)] * (rows.ndim - 1))
+    result = np.zeros((len(rows) + -len(rows) % unit, *rows.shape[1:]), dtype or rows.dtype)
+    result[: len(rows)] = rows
+    return result

@@ -1,48 +1,27 @@
-"""`fit_mixture` a step at a time, under scikit-learn's rule for stopping."""
+"""EM a step at a time, under scikit-learn's rule for stopping."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgauss.distributions.mixture import Mixture
-from jaxgauss.estimators.mixture import fit_mixture
+from jaxgauss.estimators.mixture_step import Form, Parameters, Rows, expect, floor, maximise
+from jaxgauss.kernels.densities.density import HALF_LOG_TWO_PI
 from jaxgauss.sklearn import layout
-from jaxgauss.status import Status
-
-
-class Table(NamedTuple):
-    """The rows that have weight, less `centre`, which keeps float32 means exact between steps."""
-
-    x: np.ndarray
-    weights: np.ndarray
-    centre: np.ndarray
-    variance: np.ndarray
-    """The columns' own, pooled for spherical components. A constant column counts as 1."""
-    on_device: tuple[Array, Array]
-
-    @classmethod
-    def from_rows(cls, kind: str, x: np.ndarray, weights: np.ndarray) -> "Table":
-        x, weights = x[weights > 0], weights[weights > 0] / weights.max()
-        # Measuring from a row makes a constant column exactly zero.
-        centre = (x[0] + weights @ (x - x[0]) / weights.sum()).astype(x.dtype)
-        x -= centre
-        variance = weights @ np.square(x, dtype=np.float64) / weights.sum()
-        limits = np.finfo(x.dtype)
-        if ((variance > limits.max) | ((variance > 0) & (variance < limits.tiny))).any():
-            raise ValueError(f"a column's variance is outside the range of {x.dtype}; rescale X")
-        variance = np.full_like(variance, variance.mean()) if kind == "spherical" else variance
-        on_device = jax.device_put((layout.padded(x), layout.padded(weights.astype(x.dtype))))
-        return cls(x, weights, centre, np.where(variance > 0, variance, 1), on_device)
+from jaxgauss.sklearn.layout import Model
+from jaxgauss.sklearn.table import Table
 
 
 class Run(NamedTuple):
     """EM from one start."""
 
-    model: Mixture
+    model: Model
+    added: np.ndarray
+    """What each step added to the variances, (p,)."""
     bounds: list[float]
     """The mean log-likelihood before each step."""
     converged: bool
@@ -63,27 +42,46 @@ class Rule(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=0)
-def _advance(
-    covariance: str, x: Array, weights: Array, added: Array, model: Mixture
-) -> tuple[Mixture, Array, Array]:
-    """The next model, its mean log-likelihood and its status."""
-    options: dict[str, Any] = {"weights": weights, "init": model, "added_variance": added}
-    count = len(model.weights)
-    fit = fit_mixture(jax.random.key(0), x, count, covariance=covariance, max_iter=1, **options)
-    return fit.model, fit.log_likelihood / fit.count, fit.status
+def _advance(form: Form, now: Parameters, rows: Rows) -> tuple[Parameters, Array]:
+    """The next parameters, the likelihood of `now`, and whether the step failed or collapsed."""
+    sums = expect(form, now, rows, None)
+    following, gain = maximise(form, now, sums)
+    facts = sums.log_likelihood[0], jnp.isnan(gain[0]), following.at_floor().any()
+    return following, jnp.stack([fact.astype(gain.dtype) for fact in facts])
 
 
-def climb(
-    kind: str, table: Table, model: Mixture, added: np.ndarray, rule: Rule, *, give_up: bool
-) -> Run:
+def _frame(table: Table, added: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and the scale that standardise the rows.
+
+    EM's floor on a standard deviation is a share of the scale, so that must not grow with an
+    outlier, nor hide what is `added`. Both are round in binary, so that a sentinel stays exact.
+    """
+    most = np.where(added > 0, np.sqrt(added) / (1024 * floor(added)), np.inf)
+    scale = np.exp2(np.round(np.log2(np.minimum(table.spread, most))))
+    centre = np.where(table.deviation > 0, np.round(table.median / scale) * scale, table.median)
+    return centre, scale
+
+
+def climb(table: Table, start: Model, added: np.ndarray, rule: Rule, *, give_up: bool) -> Run:
     """With `give_up`, the run ends as soon as a component collapses."""
-    scores = np.asarray(model.log_prob(table.on_device[0]))[: len(table.x)]
-    bound, last, bounds = np.average(scores, weights=table.weights), rule.last_bound, []
-    added, converged, collapsed = added.astype(table.x.dtype), False, False
-    while len(bounds) < rule.max_iter and not converged and not (give_up and collapsed):
-        bounds.append(float(bound))
+    form, (centre, scale) = Form(layout.STRUCTURES[table.kind], holes=False), _frame(table, added)
+    rows = Rows(*table.on_device, np.array([[centre, 1 / scale]]), (added / scale**2)[None])
+    unit = scale[:, None] if table.kind in layout.DENSE else scale
+    roots = start.roots / unit
+    pivots = np.einsum("kii->ki", roots) if table.kind in layout.DENSE else roots
+    np.maximum(pivots, floor(roots), out=pivots)
+    now = Parameters(start.weights[None], ((start.means - centre) / scale)[None], roots[None])
+    now, rows = jax.device_put((now, rows))
+    constant = (HALF_LOG_TWO_PI + np.log(scale)).sum()
+    last, bounds, converged, collapsed, failed = rule.last_bound, [], False, False, False
+    while len(bounds) < rule.max_iter and not (converged or failed or (give_up and collapsed)):
+        following, facts = _advance(form, now, rows)
+        likelihood, failed, at_floor = np.asarray(facts)
+        bounds.append(float(likelihood / table.weights.sum() - constant))
         gain, last = bounds[-1] - last, bounds[-1]
         rule.report(len(bounds), gain)
-        model, bound, status = _advance(layout.STRUCTURES[kind], *table.on_device, added, model)
-        converged, collapsed = abs(gain) < rule.tol, int(status) == Status.COLLAPSED
-    return Run(model, bounds, converged, collapsed)
+        now = now if failed else following
+        converged, collapsed = abs(gain) < rule.tol, bool(failed or at_floor)
+    weights, means, roots = (np.asarray(leaf)[0] for leaf in now)
+    model = Model(weights.copy(), centre + scale * means, roots * unit)
+    return Run(model, added, bounds, converged, collapsed)

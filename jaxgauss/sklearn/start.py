@@ -7,9 +7,9 @@ from sklearn.cluster import KMeans, kmeans_plusplus
 
 from jaxgauss import checks
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.distributions.mixture import Mixture
 from jaxgauss.sklearn import layout
-from jaxgauss.sklearn.run import Table
+from jaxgauss.sklearn.layout import Model
+from jaxgauss.sklearn.table import Table
 
 METHODS = ["kmeans", "k-means++", "random", "random_from_data"]
 
@@ -35,46 +35,54 @@ def _memberships(
     return 1.0 * (np.arange(len(x)) == seeds[:, None])
 
 
-def _moments(kind: str, x: np.ndarray, members: np.ndarray, added: np.ndarray) -> list[Any]:
-    """The weights, means and covariances of those components, in float64."""
+def _moments(table: Table, members: np.ndarray, reg_covar: float | None) -> Model:
+    """The components that take those weights from the rows."""
+    dense, x = table.kind in layout.DENSE, table.x - table.median
+    # A component that starts on one row needs some width.
+    added = 1e-6 * table.spread**2 if reg_covar is None else reg_covar
     # k-means leaves a cluster empty when there are fewer distinct rows than clusters.
     mass = np.maximum(members.sum(1), 1e-30 * members.sum())
-    means, spreads = members @ x / mass[:, None], []
-    for shares, mean in zip(members / mass[:, None], means, strict=True):
-        gaps = (x[shares > 0] - mean) * np.sqrt(shares[shares > 0, None])
-        own = (gaps**2).sum(0)
-        # The relative term keeps a start on collinear columns definite, however small `added` is.
-        extra = added + 1e-12 * own
-        spreads.append(gaps.T @ gaps + np.diag(extra) if kind in layout.DENSE else own + extra)
-    if kind == "tied":
-        spreads = np.average(spreads, axis=0, weights=mass)
-    return [mass, means, np.mean(spreads, axis=1) if kind == "spherical" else np.asarray(spreads)]
+    means, spreads = [], []
+    for shares in members / mass[:, None]:
+        gaps, shares = x[shares > 0], shares[shares > 0]
+        # Measuring from a row makes the mean of a repeated value exact.
+        means.append(gaps[:1].sum(0) + shares @ (gaps - gaps[:1]))
+        gaps -= means[-1]
+        gaps *= np.sqrt(shares[:, None])
+        spreads.append(gaps.T @ gaps if dense else np.einsum("np,np->p", gaps, gaps))
+    spreads = np.array(spreads)
+    if table.kind == "tied":
+        spreads = np.average(spreads, axis=0, weights=mass, keepdims=True)
+        if reg_covar is not None:
+            # scikit-learn counts the rows that no component takes as scattered about zero.
+            free = ~members.any(0)
+            spreads += (table.x[free].T * table.weights[free]) @ table.x[free] / mass.sum()
+    if table.kind == "spherical":
+        spreads[:] = spreads.mean(1, keepdims=True)
+    # The relative terms keep collinear and constant columns definite, however small `added` is.
+    variances = np.einsum("kii->ki", spreads) if dense else spreads
+    variances += added + 1e-12 * variances + 1e-100 * table.spread**2
+    roots = np.linalg.cholesky(spreads) if dense else np.sqrt(spreads)
+    return Model(mass / mass.sum(), table.median + means, roots)
 
 
 def drawn(
-    kind: str,
     table: Table,
+    points: np.ndarray,
     count: int,
     method: str,
     rng: np.random.RandomState,
     reg_covar: float | None,
     fixed: list[Any],
-) -> Mixture:
-    """One start for the centred rows. What `fixed` holds of it, from `given`, is not drawn."""
-    weights, means, covariances = fixed
-    parts = [weights, None if means is None else means - table.centre, covariances]
-    if any(part is None for part in parts):
-        # A component that starts on one row needs some width.
-        if reg_covar is None:
-            x, added = table.x / np.sqrt(table.variance, dtype=table.x.dtype), 1e-6 * table.variance
-        else:
-            x, added = (
-                table.x,
-                np.maximum(reg_covar, np.finfo(table.x.dtype).eps ** 1.5 * table.variance),
-            )
-        found = _moments(kind, table.x, _memberships(method, x, table.weights, count, rng), added)
-        parts = [new if part is None else part for part, new in zip(parts, found, strict=True)]
-    return Mixture.from_weights(parts[0], layout.components(kind, *parts[1:]))
+) -> Model:
+    """One start, from the clusters of `points`, which are the rows in any units.
+
+    What `fixed` holds of it, from `given`, is not drawn.
+    """
+    if all(part is not None for part in fixed):
+        return Model(*fixed)
+    found = _moments(table, _memberships(method, points, table.weights, count, rng), reg_covar)
+    return Model(*(new if part is None else part for part, new in zip(fixed, found, strict=True)))
 
 
 def _given(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -88,7 +96,7 @@ def _given(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray | None:
 
 
 def given(kind: str, count: int, size: int, weights: Any, means: Any, precisions: Any) -> list[Any]:
-    """The checked weights, means and covariances, with None for those that are not given."""
+    """The checked weights, means and roots, with None for those that are not given."""
     weights = _given("weights_init", weights, (count,))
     if weights is not None and (weights.min() < 0 or abs(weights.sum() - 1) > 1e-6):
         raise ValueError(f"weights_init must be at least 0 and add up to 1, but is {weights}")
@@ -98,8 +106,9 @@ def given(kind: str, count: int, size: int, weights: Any, means: Any, precisions
         return [weights, means, None]
     if kind not in layout.DENSE:
         checks.refuse("precisions_init", {"is not positive": precisions <= 0})
-        return [weights, means, 1 / precisions]
+        return [weights, means, layout.stacked(kind, precisions**-0.5, size)]
     try:
-        return [weights, means, np.asarray(Gaussian.from_precision(0, precisions).cov)]
+        lower = np.asarray(Gaussian.from_precision(0, precisions).cholesky)
     except ValueError as error:
         raise ValueError(f"precisions_init is invalid: {error}") from None
+    return [weights, means, layout.stacked(kind, lower, size)]
