@@ -1,5 +1,6 @@
 """Conversion to and from SciPy and NumPyro, and what importing the package leaves unloaded."""
 
+import contextlib
 import importlib
 import subprocess
 import sys
@@ -12,7 +13,8 @@ from numpy.testing import assert_allclose
 from numpyro import distributions as dist
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import MCMC, NUTS, Predictive
-from scipy import stats
+from numpyro.infer.util import log_density
+from scipy import special, stats
 
 import jaxgauss as jg
 from jaxgauss.interop import from_numpyro, from_scipy, to_numpyro, to_scipy
@@ -99,10 +101,125 @@ def test_numpyro_scan(start):
 
     path = {"y": Predictive(walk, num_samples=1)(KEY, ours)["y"][0]}
     found, expected = (
-        numpyro.infer.util.log_density(walk, (make,), {}, path)[0]
+        log_density(walk, (make,), {}, path)[0]
         for make in (ours, lambda mean: dist.MultivariateNormal(mean, COV))
     )
     assert_allclose(found, expected, 1e-5)
+
+
+def pair(family, mean):
+    """One distribution, as ours and as NumPyro's own."""
+    if family == "full":
+        return to_numpyro(jg.Gaussian.from_cov(mean, COV)), dist.MultivariateNormal(mean, COV)
+    if family == "isotropic":
+        ours = jg.Gaussian.isotropic(mean, 2)
+    else:
+        parts = jg.Gaussian.from_cov(mean[..., None, :] + MEANS, COV)
+        ours = jg.Mixture.from_logits([0.0, 1], parts)
+    return to_numpyro(ours), to_numpyro(ours, native=True)
+
+
+MASK = np.array([True, False, True, True])
+COMBINATORS = {
+    "plain": lambda d: d,
+    "expand": lambda d: d.expand([4]),
+    "expand_by": lambda d: d.expand_by([1]).expand([4]),
+    "mask": lambda d: d.mask(MASK),
+    "one flag": lambda d: d.mask(np.array(True)),
+    "to_event": lambda d: d.expand([2]).to_event(1),
+    "masked event": lambda d: d.mask(MASK).to_event(1),
+}
+
+
+def assert_scan_matches_a_loop(family, combinator, length, plates):
+    def site(name, mean, obs=None, side=0):
+        with contextlib.ExitStack() as stack:
+            for axis, size in enumerate(plates):
+                stack.enter_context(numpyro.plate(f"axis {axis}", size, dim=-1 - axis))
+            return numpyro.sample(name, COMBINATORS[combinator](pair(family, mean)[side]), obs=obs)
+
+    def walk(path=None):
+        return scan(lambda _, step: (None, site("y", *step)), None, (means, path))[1]
+
+    def loop(path):
+        for time in range(length):
+            site(f"y {time}", means[time], path[time], side=1)
+
+    means = np.arange(length, dtype=np.float32)[:, None] * np.float32(MEAN)
+    path = numpyro.handlers.seed(walk, 0)()
+    assert path.shape[1:] == numpyro.handlers.seed(site, 0)("y", means[0], side=1).shape
+    assert len(np.unique(path)) > 0.99 * path.size
+    found, expected = (log_density(model, (path,), {}, {})[0] for model in (walk, loop))
+    assert_allclose(found, expected, 1e-5)
+
+
+def test_a_plate_as_long_as_the_scan_around_it():
+    assert_scan_matches_a_loop("full", "plain", 4, [4])
+
+
+@pytest.mark.parametrize(
+    ("family", "combinator", "length", "plates"),
+    [
+        ("full", "plain", 3, [4, 3]),
+        ("full", "expand", 3, []),
+        ("full", "expand_by", 4, [4]),
+        ("full", "mask", 4, []),
+        ("full", "mask", 3, [4, 3]),
+        ("full", "one flag", 4, [4]),
+        ("full", "to_event", 3, [4]),
+        ("full", "masked event", 3, []),
+        ("isotropic", "to_event", 3, [4, 3]),
+        ("mixture", "one flag", 4, [4]),
+    ],
+)
+def test_combinators_inside_a_scan(family, combinator, length, plates):
+    assert_scan_matches_a_loop(family, combinator, length, plates)
+
+
+@pytest.mark.parametrize("family", ["full", "mixture"])
+def test_an_expanded_adapter(family):
+    ours, theirs = (d.expand([4, 5, 2]) for d in pair(family, MEANS[None]))
+    assert ours.shape() == theirs.shape() == (*from_numpyro(ours).batch_shape, 3)
+    for name in ["mean", "variance"]:
+        assert_allclose(getattr(ours, name), getattr(theirs, name), 1e-5, strict=True)
+    assert_allclose(ours.log_prob(MEAN), theirs.log_prob(MEAN), 1e-5, strict=True)
+    assert len(np.unique(ours.sample(KEY, (2,)))) == 2 * 4 * 5 * 2 * 3
+    for shape in [(2,), (4, 5, 3), (4, 1, 2)]:
+        with pytest.raises(ValueError, match="cannot be expanded"):
+            ours.expand(shape)
+
+
+@pytest.mark.parametrize("family", ["full", "mixture"])
+def test_handlers_and_wrappers(rng, family):
+    rows = rng.normal(size=(6, 3))
+
+    def model(mean, side):
+        d = pair(family, mean)[side]
+        with numpyro.handlers.scale(scale=2.5), numpyro.plate("rows", 6, subsample_size=4):
+            with numpyro.handlers.mask(mask=MASK):
+                numpyro.sample("x", d, obs=numpyro.subsample(rows, event_dim=1))
+            image = dist.TransformedDistribution(d, dist.transforms.ExpTransform())
+            numpyro.sample("positive", image, obs=np.exp(rows[:4]))
+        blend = dist.MixtureSameFamily(dist.Categorical(np.array([0.3, 0.7])), d.expand([2]))
+        numpyro.sample("blend", blend, obs=rows[0])
+
+    def density(mean, side):
+        return log_density(numpyro.handlers.seed(model, 0), (mean, side), {}, {})[0]
+
+    found, expected = (jax.value_and_grad(density)(MEAN, side) for side in (0, 1))
+    assert_allclose(np.hstack(found), np.hstack(expected), 1e-4)
+
+
+@exhaustive
+def test_no_weight_underflows_on_the_way():
+    components = dist.Normal(np.array([[0.0], [30]]), 1).to_event(1)
+    logits = np.array([0.0, -200])
+    expected = special.logsumexp(logits + stats.norm([0, 30]).logpdf(30))
+    model = from_numpyro(dist.MixtureSameFamily(dist.Categorical(logits=logits), components))
+    for d in model, to_numpyro(model).expand([2]), to_numpyro(model, native=True):
+        assert_allclose(d.log_prob(np.array([30.0])), expected, 1e-6)
+    unused = to_numpyro(jg.Mixture.from_weights([1, 0], model.components), native=True)
+    assert_allclose(unused.log_prob(np.array([30.0])), stats.norm.logpdf(30), 1e-6)
 
 
 @exhaustive
@@ -152,6 +269,49 @@ def test_scipy_takes_badly_scaled_and_singular_covariances():
     assert_allclose(to_scipy(both).logpdf([0, 0, 1e-3]), expected, 1e-6)
 
 
+def test_a_factor_from_scipy_keeps_its_digits(dtype):
+    theirs = stats.multivariate_normal(cov=stats.Covariance.from_cholesky([[1, 0], [1, 1e-9]]))
+    assert_allclose(from_scipy(theirs).log_prob([0, 0]), 18.885389, 1e-6)
+
+
+@pytest.mark.parametrize("form", ["cholesky", "untidy", "precision", "spectrum", "singular"])
+def test_every_covariance_object_keeps_its_digits(x64, rng, form):
+    axes, lower = np.linalg.qr(rng.normal(size=(3, 3)))[0], [[1, 0, 0], [1, 1e-9, 0], [2, 1, 1e-8]]
+    # The product of this and its transpose is exact.
+    steep = np.array([[1, 0, 0], [2**11, 1, 0], [0, 2**1, 1]], float) * [[1], [1], [2**-30]]
+    cov = {
+        "cholesky": stats.Covariance.from_cholesky(lower),
+        "untidy": stats.Covariance.from_cholesky(lower + np.triu(COV, 1)),
+        "precision": stats.Covariance.from_precision(steep @ steep.T),
+        "spectrum": stats.Covariance.from_eigendecomposition(([1e-20, 1, 1e-9], axes)),
+        "singular": stats.Covariance.from_eigendecomposition(([1e-18, 0, 1], axes)),
+    }[form]
+    theirs = stats.multivariate_normal(cov=cov)
+    model = from_scipy(theirs)
+    x = np.asarray(model.sample(KEY, 5))
+    assert_allclose(model.log_prob(x, allow_singular=True), theirs.logpdf(x), atol=1e-4)
+    assert_allclose(to_scipy(model).logpdf(x), theirs.logpdf(x), atol=1e-4)
+
+
+def test_a_zero_variance_in_scipy():
+    frozen = to_scipy(jg.Gaussian.diagonal([[3], [5]], [[0], [4]]))
+    assert_allclose(frozen.stats("mv"), [[3, 5], [0, 4]])
+    assert_allclose(frozen.ppf(0.9), [3, stats.norm(5, 2).ppf(0.9)])
+    assert_allclose(frozen.cdf([[2.9, 5], [3.1, 5]]), [[0, 0.5], [1, 0.5]])
+    assert (frozen.rvs((9, 2), random_state=0)[:, 0] == 3).all()
+    assert_allclose(from_scipy(frozen).variance, [[0], [4]])
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e8])
+def test_the_support_in_scipy_does_not_depend_on_units(unit):
+    mean, line = unit * np.array([0.1, 0.7]), unit * np.array([0.6, 0.8])
+    frozen = to_scipy(jg.Gaussian.isotropic([0], 1).affine(line[:, None], mean))
+    expected = [stats.norm(0, unit).logpdf(unit), -np.inf]
+    assert_allclose(frozen.logpdf([mean + line, mean + line[::-1]]), expected, 1e-5)
+    frozen = to_scipy(jg.Gaussian.diagonal(mean, [0, unit**2]))
+    assert_allclose(frozen.logpdf(mean + unit * np.eye(2)[::-1]), expected, 1e-5)
+
+
 def test_what_cannot_be_converted():
     with pytest.raises(ValueError, match="index the batch"):
         to_scipy(jg.Gaussian.from_cov(MEANS, COV))
@@ -173,11 +333,18 @@ def test_what_cannot_be_converted():
 def test_importing_loads_no_optional_dependency():
     code = "import sys, jaxgauss, jaxgauss.interop; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"matplotlib", "numpyro", "pandas", "sklearn"} & set(loaded)
+    assert not {"matplotlib", "numpyro", "pandas", "scipy.stats", "sklearn"} & set(loaded)
 
 
 @pytest.mark.parametrize(
-    ("extra", "package"), [("plot", "matplotlib"), ("sklearn", "sklearn"), ("numpyro", "numpyro")]
+    ("extra", "package"),
+    [
+        ("plot", "matplotlib"),
+        ("plot", "scipy"),
+        ("sklearn", "sklearn"),
+        ("numpyro", "numpyro"),
+        ("scipy", "scipy"),
+    ],
 )
 def test_a_missing_dependency_names_its_extra(monkeypatch, extra, package):
     for name in list(sys.modules):
@@ -186,5 +353,6 @@ def test_a_missing_dependency_names_its_extra(monkeypatch, extra, package):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.setattr(jg, "interop", jg.interop)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
-        module = importlib.import_module(f"jaxgauss.{extra.replace('numpyro', 'interop')}")
-        module.from_numpyro(None)
+        converts = extra in ("numpyro", "scipy")
+        module = importlib.import_module(f"jaxgauss.{'interop' if converts else extra}")
+        getattr(module, f"from_{extra}")(None)

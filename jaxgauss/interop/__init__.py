@@ -1,4 +1,4 @@
-"""Conversion to and from SciPy's and NumPyro's distributions. NumPyro needs the `numpyro` extra."""
+"""Conversion to and from SciPy's and NumPyro's distributions. Each needs the extra of its name."""
 
 from typing import Any
 
@@ -43,7 +43,8 @@ def to_scipy(gaussian: Gaussian) -> Any:
 
     SciPy gets the covariance's factor, so it accepts one that is singular or badly scaled.
     """
-    from jaxgauss.interop import with_scipy
+    with needs("scipy"):
+        from jaxgauss.interop import with_scipy
 
     return with_scipy.frozen(gaussian)
 
@@ -51,9 +52,10 @@ def to_scipy(gaussian: Gaussian) -> Any:
 def from_scipy(distribution: Any) -> Gaussian:
     """The Gaussian of a frozen `multivariate_normal`, or the batch with p = 1 of a frozen `norm`.
 
-    A diagonal covariance stays diagonal. Any other is factorised in float64 before it is rounded
-    to JAX's default type.
+    A diagonal covariance stays diagonal. Any other is factorised in float64, from its square root
+    if it is a `Covariance` that holds one, before it is rounded to JAX's default type.
     """
-    from jaxgauss.interop import with_scipy
+    with needs("scipy"):
+        from jaxgauss.interop import with_scipy
 
     return with_scipy.read(distribution)

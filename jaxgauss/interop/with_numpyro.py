@@ -1,7 +1,9 @@
 """NumPyro's distributions: ours behind its interface, and its own classes in both directions."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import distributions as dist
@@ -18,15 +20,39 @@ class Adapter(dist.Distribution):
     """A `Gaussian` or a `Mixture` as a NumPyro distribution."""
 
     pytree_data_fields = ("model",)
+    pytree_aux_fields = ("expansion",)
 
-    def __init__(self, model: Gaussian | Mixture) -> None:
-        self.model = model
+    def __init__(self, model: Gaussian | Mixture, expansion: tuple[int, ...] = ()) -> None:
+        """`expansion` is a batch shape against which the model's own broadcasts."""
+        self.model, self.expansion = model, expansion
         # NumPyro's stored shapes go stale under `vmap` and `scan`, so they are read off the model.
         super().__init__()
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return self.model.batch_shape
+        return np.broadcast_shapes(self.model.batch_shape, self.expansion)
+
+    def expand(self, batch_shape: Sequence[int]) -> "Adapter":
+        # NumPyro's own wrapper finds the time axis of a `scan` from how stale its base's shape is,
+        # so it cannot hold an adapter. Axes of size 1 keep the places of the new ones instead.
+        own, shape = self.batch_shape, tuple(batch_shape)
+        if len(shape) < len(own) or not all(
+            old in (1, new) for old, new in zip(own[::-1], shape[::-1], strict=False)
+        ):
+            raise ValueError(f"the batch shape {own} cannot be expanded to {shape}")
+        if shape == own:
+            return self
+        return Adapter(batch.deepen(self.model, len(shape) - len(self.model.batch_shape)), shape)
+
+    def to_event(self, reinterpreted_batch_ndims: int | None = None) -> dist.Distribution:
+        count = reinterpreted_batch_ndims
+        count = len(self.batch_shape) if count is None else count
+        return _Event(self, count) if count else self
+
+    def _spread(self, values: Array, core: int) -> Array:
+        """`values`, whose last `core` axes are not batch axes, over the whole batch."""
+        shape = np.broadcast_shapes(values.shape, self.batch_shape + (1,) * core)
+        return jnp.broadcast_to(values, shape)
 
     @property
     def event_shape(self) -> tuple[int, ...]:
@@ -42,35 +68,45 @@ class Adapter(dist.Distribution):
 
     @property
     def mean(self) -> Array:
-        return self.model.mean
+        return self._spread(self.model.mean, 1)
 
     @property
     def variance(self) -> Array:
         if isinstance(self.model, Gaussian):
-            return self.model.variance
+            return self._spread(self.model.variance, 1)
         parts = self.model.components
-        spread = parts.variance + (parts.mean - self.mean[..., None, :]) ** 2
-        return (self.model.weights[..., None] * spread).sum(-2)
+        spread = parts.variance + (parts.mean - self.model.mean[..., None, :]) ** 2
+        return self._spread((self.model.weights[..., None] * spread).sum(-2), 1)
 
     @property
     def covariance_matrix(self) -> Array:
-        return self.model.cov
+        return self._spread(self.model.cov, 2)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        return self.model.sample(key, sample_shape)
+        return _expanded(self.model, self.batch_shape).sample(key, sample_shape)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        return self.model.log_prob(value)
+        return self._spread(self.model.log_prob(value), 0)
 
     def entropy(self) -> Array:
         if isinstance(self.model, Mixture):
             raise NotImplementedError("a mixture's entropy has no closed form")
-        return self.model.entropy()
+        return self._spread(self.model.entropy(), 0)
+
+
+class _Event(dist.Independent):
+    """Reads its batch shape off the adapter. After a `scan`, NumPyro's own drops an axis of it."""
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.base_dist.batch_shape[: -self.reinterpreted_batch_ndims]
 
 
 def native(model: Gaussian | Mixture) -> dist.Distribution:
     if isinstance(model, Mixture):
-        return dist.MixtureSameFamily(dist.Categorical(model.weights), native(model.components))
+        # NumPyro refuses a logit of -inf.
+        logits = jnp.maximum(model.log_weights, jnp.finfo(model.dtype).min)
+        return dist.MixtureSameFamily(dist.CategoricalLogits(logits), native(model.components))
     structure = model.structure
     if isinstance(structure, LowRank):
         _refuse_degenerate(structure.scale)
@@ -90,6 +126,8 @@ def _refuse_degenerate(scales: Array) -> None:
 
 def _expanded(model: Any, shape: tuple[int, ...]) -> Any:
     """`model` over the batch `shape`, with its covariances still shared."""
+    if model.batch_shape == shape:
+        return model
     model = batch.deepen(model, len(shape) - len(model.batch_shape))
     if isinstance(model, Mixture):
         return Mixture.from_logits(batch.spread(model.log_weights, shape), model.components)
@@ -98,12 +136,14 @@ def _expanded(model: Any, shape: tuple[int, ...]) -> Any:
 
 def read(given: Any) -> Any:
     if isinstance(given, Adapter):
-        return given.model
+        return _expanded(given.model, given.batch_shape)
     if isinstance(given, dist.ExpandedDistribution):
         return _expanded(read(given.base_dist), given.batch_shape)
     if isinstance(given, dist.MixtureSameFamily):
-        weights = given.mixing_distribution.probs
-        return Mixture.from_weights(weights, read(given.component_distribution))
+        mixing, components = given.mixing_distribution, read(given.component_distribution)
+        if isinstance(mixing, dist.CategoricalLogits):
+            return Mixture.from_logits(mixing.logits, components)
+        return Mixture.from_weights(mixing.probs, components)
     if isinstance(given, dist.MultivariateNormal):
         return Gaussian.from_cholesky(given.mean, given.scale_tril)
     if isinstance(given, dist.LowRankMultivariateNormal):

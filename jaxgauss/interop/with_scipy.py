@@ -10,8 +10,35 @@ from jaxgauss import checks
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions.gaussian import Gaussian
 
-# SciPy gives this class no public name.
+# SciPy gives these classes no public names.
 _Multivariate: Any = type(stats.multivariate_normal())
+_Cholesky: Any = type(stats.Covariance.from_cholesky([[1]]))
+_Precision: Any = type(stats.Covariance.from_precision([[1]]))
+_Spectrum: Any = type(stats.Covariance.from_eigendecomposition(([1.0], [[1.0]])))
+
+_POINT = 1e-170
+"""Stands for a standard deviation of zero, which `norm` answers with NaN. Its square is zero."""
+
+
+class _Singular(_Spectrum):
+    """A singular Gaussian's covariance, with our test for the support.
+
+    SciPy's own compares a distance with a variance, so its answer depends on the units.
+    """
+
+    def __init__(self, gaussian: Gaussian, lower: np.ndarray) -> None:
+        self.gaussian = gaussian
+        if isinstance(gaussian.structure, Independent) or not lower.any():
+            axes, spreads = np.eye(len(lower)), lower.diagonal()
+        else:
+            # The zero columns give the rank, which SciPy would guess from the eigenvalues' sizes.
+            axes, spreads, _ = np.linalg.svd(lower[:, lower.diagonal() > 0])
+        super().__init__((np.pad(spreads**2, (0, len(lower) - len(spreads))), axes))
+
+    def _support_mask(self, x: np.ndarray) -> np.ndarray:
+        points = (x + np.asarray(self.gaussian.mean)).astype(self.gaussian.dtype)
+        with jax.enable_x64():
+            return np.asarray(self.gaussian.log_prob(points, allow_singular=True)) != -np.inf
 
 
 def frozen(gaussian: Gaussian) -> Any:
@@ -22,7 +49,8 @@ def frozen(gaussian: Gaussian) -> Any:
         )
     mean = np.array(gaussian.mean, np.float64)
     if gaussian.dim == 1:
-        return stats.norm(mean[..., 0], np.array(gaussian.cholesky, np.float64)[..., 0, 0])
+        scale = np.array(gaussian.cholesky, np.float64)[..., 0, 0]
+        return stats.norm(mean[..., 0], np.where(scale == 0, _POINT, scale))
     if gaussian.batch_shape:
         raise ValueError(
             f"SciPy's multivariate_normal holds one Gaussian, but the batch shape is"
@@ -30,23 +58,19 @@ def frozen(gaussian: Gaussian) -> Any:
         )
     lower = np.array(gaussian.cholesky, np.float64)
     checks.refuse("gaussian", {"holds NaN or infinity": ~np.isfinite(np.append(mean, lower)).all()})
-    live = lower.diagonal() > 0
-    if isinstance(gaussian.structure, Independent):
+    if not lower.diagonal().all():
+        cov = _Singular(gaussian, lower)
+    elif isinstance(gaussian.structure, Independent):
         cov = stats.Covariance.from_diagonal(lower.diagonal() ** 2)
-    elif live.all():
-        cov = stats.Covariance.from_cholesky(lower)
     else:
-        # The zero columns give the rank, which SciPy would guess from the eigenvalues' sizes.
-        axes, spreads, _ = np.linalg.svd(lower[:, live])
-        variances = np.pad(spreads**2, (0, len(mean) - len(spreads)))
-        cov = stats.Covariance.from_eigendecomposition((variances, axes))
+        cov = stats.Covariance.from_cholesky(lower)
     return stats.multivariate_normal(mean, cov)  # pyright: ignore[reportArgumentType]
 
 
 def read(given: Any) -> Gaussian:
-    dtype = jax.dtypes.canonicalize_dtype(np.float64)
+    """The factories get float64, so that they can tell whether JAX's default type holds it."""
     if isinstance(getattr(given, "dist", None), type(stats.norm)):
-        mean, variance = (np.asarray(a, dtype)[..., None] for a in given.stats("mv"))
+        mean, variance = (np.asarray(a, np.float64)[..., None] for a in given.stats("mv"))
         return Gaussian.diagonal(mean, variance)
     if not isinstance(given, _Multivariate):
         raise TypeError(
@@ -54,9 +78,20 @@ def read(given: Any) -> Gaussian:
             f" scipy.stats.norm(loc, scale) are, but is {given!r}"
         )
     mean, cov = np.asarray(given.mean, np.float64), np.asarray(given.cov, np.float64)
+    if np.count_nonzero(cov) == np.count_nonzero(cov.diagonal()):
+        return Gaussian.diagonal(mean, cov.diagonal())
     with jax.enable_x64():
-        if np.count_nonzero(cov) == np.count_nonzero(cov.diagonal()):
-            gaussian = Gaussian.diagonal(mean, cov.diagonal())
-        else:
-            gaussian = Gaussian.from_cov(mean, cov)
-        return jax.tree.map(lambda leaf: leaf.astype(dtype), gaussian)
+        lower = _factor(given.cov_object)
+    return Gaussian.from_cholesky(mean, lower)
+
+
+def _factor(cov: Any) -> np.ndarray:
+    """From the square root that SciPy holds, if any, which keeps digits that its square loses."""
+    if not isinstance(cov, _Cholesky | _Precision | _Spectrum):
+        return np.asarray(Gaussian.from_cov(0, np.asarray(cov.covariance, np.float64)).cholesky)
+    root = cov.colorize(np.eye(cov.shape[0])).T
+    if isinstance(cov, _Cholesky):
+        # SciPy's density ignores what lies above the diagonal.
+        return np.tril(root)
+    root = root[:, root.any(0)]
+    return np.asarray(Gaussian.isotropic(np.zeros(root.shape[1]), 1).affine(root).cholesky)
