@@ -293,6 +293,21 @@ def test_every_covariance_object_keeps_its_digits(x64, rng, form):
     assert_allclose(to_scipy(model).logpdf(x), theirs.logpdf(x), atol=1e-4)
 
 
+@pytest.mark.parametrize("form", ["norm", "diagonal", "full", "tiny"])
+def test_what_float32_cannot_hold_is_refused(form):
+    theirs = {
+        "norm": stats.norm(1.7e9 + 30, 10),
+        "diagonal": stats.multivariate_normal([1.7e9 + 30, 0], 100),
+        "full": stats.multivariate_normal([1.7e9 + 30, 0], [[100, 50], [50, 100]]),
+        "tiny": stats.norm(0, 1e-30),
+    }[form]
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        from_scipy(theirs)
+    with jax.enable_x64():
+        model = from_scipy(theirs)
+        assert_allclose(model.log_prob(model.mean), theirs.logpdf(np.asarray(model.mean)))
+
+
 def test_a_zero_variance_in_scipy():
     frozen = to_scipy(jg.Gaussian.diagonal([[3], [5]], [[0], [4]]))
     assert_allclose(frozen.stats("mv"), [[3, 5], [0, 4]])

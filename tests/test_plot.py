@@ -69,6 +69,18 @@ def test_names_are_shown_literally(g, rng):
         assert_allclose(ax.collections[0].get_offsets(), frame[columns[1::-1]])
 
 
+def test_a_frame_is_matched_to_the_columns_of_the_model(g, rng):
+    named, frame = g.with_columns(["a", "b", "c"]), pd.DataFrame(rng.normal(size=(5, 3)))
+    frame.columns = ["c", "a", "b"]
+    ax = plot.ellipses(named, frame, coordinates=["c", 0], ax=Figure().subplots())
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("c", "a")
+    assert_allclose(ax.collections[0].get_offsets(), frame[["c", "a"]])
+    assert_allclose(ax.patches[0].center, MEAN[[2, 0]])
+    assert plot.ellipses(named, coordinates=["c", 0], ax=Figure().subplots()).get_xlabel() == "c"
+    with pytest.raises(ValueError, match=r"lacks \['b'\]"):
+        plot.ellipses(named, frame.rename(columns={"b": "d"}))
+
+
 @pytest.mark.exhaustive
 def test_singular_and_failed_members(rng):
     x = rng.normal(size=(2, 2, 30, 2))

@@ -281,8 +281,16 @@ def test_frames_pipelines_and_pickles(x):
     search = GridSearchCV(pipeline.set_output(transform="pandas"), grid, cv=2).fit(frame)
     assert search.best_params_ == {"gaussianmixture__reg_covar": None}
     assert list(search.best_estimator_[-1].feature_names_in_) == ["u", "v"]
+    assert search.best_estimator_[-1].to_mixture().columns == ("u", "v")
     copy = pickle.loads(pickle.dumps(search))
     assert_array_equal(copy.predict_proba(frame), search.predict_proba(frame))
+
+
+def test_a_mixture_that_float32_cannot_hold_is_refused(x):
+    model = GaussianMixture(2, random_state=0).fit(x + 1.7e9)
+    assert_allclose(model.score(x + 1.7e9), Reference(2, random_state=0).fit(x).score(x), atol=0.01)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        model.to_mixture()
 
 
 def test_parameters_set_by_hand_are_used(x):

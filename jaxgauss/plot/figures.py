@@ -35,7 +35,8 @@ def ellipses(
     A singular Gaussian is a segment or a point, and a failed fit is left out.
 
     Args:
-        data: Rows (..., n, p) to scatter underneath. A data frame also names the coordinates.
+        data: Rows (..., n, p) to scatter underneath. A data frame is matched to the model's
+            `columns`, or names the coordinates if the model has none.
         coordinates: The two to show, by position or by name. The picture is of their marginal.
         probability: What each ellipse holds of that marginal.
         principal_axes: Also draw its principal axes.

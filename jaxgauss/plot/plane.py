@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgauss import checks
+from jaxgauss.checks import frames
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.distributions.mixture import Mixture
 
@@ -44,10 +45,12 @@ def project(model: Any, data: Any, coordinates: Any, labels: Any) -> Plane:
             f"a plot holds 1 to {_MOST_MEMBERS} members, but the batch shape is"
             f" {model.batch_shape}; index the batch first"
         )
-    points = None if data is None else np.asarray(checks.as_array("data", data))
+    points = None
+    if data is not None:
+        points = np.asarray(checks.in_order("data", data, model.columns, point=False))
     if points is not None and (points.ndim < 2 or points.shape[-1] != model.dim):
         raise ValueError(f"data must have shape (..., n, {model.dim}), not {points.shape}")
-    columns = list(getattr(data, "columns", []))
+    columns = model.columns or frames.columns(data) or ()
     names = texts("labels", labels, model.dim) or [str(name) for name in columns]
     pair = _pair(coordinates, [[str(name) for name in columns], names], model.dim)
     return Plane(

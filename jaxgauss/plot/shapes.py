@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
@@ -51,12 +52,10 @@ def draw_contours(ax: Axes, member: Member, probability: np.ndarray, color: Any)
     steps = np.linspace(-reach, reach, max(2 * _STEPS // len(means), 24))[:, None, None]
     lines = np.sort((means + steps * spreads).reshape(-1, 2), axis=0)
     mesh = np.stack(np.meshgrid(*lines.T), axis=-1)
-    # In standard units the working type holds the grid, wherever the model lies.
-    origin, unit = means.mean(0), spreads.mean(0)
-    parts = Gaussian.from_cholesky((means - origin) / unit, lowers / unit[:, None])
-    mixture = Mixture.from_weights(weights, parts)
-    density = np.asarray(mixture.log_prob((mesh - origin) / unit), float)
-    levels = _levels(mixture, probability)
+    # Float32 cannot hold the grid around narrow components that lie far apart.
+    with jax.enable_x64():
+        mixture = Mixture.from_weights(weights, Gaussian.from_cholesky(means, lowers))
+        density, levels = np.asarray(mixture.log_prob(mesh)), _levels(mixture, probability)
     shades = [to_rgba(color, 1 - 0.9 ** (i + 1)) for i in range(len(levels))]
     # The grid sets the axes' limits, so it is cut back to the outermost contour.
     rows, columns = np.nonzero(density >= min(levels[0], density.max()))

@@ -175,11 +175,14 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         return self.means_[labels] + np.concatenate(noise), labels
 
     def to_mixture(self) -> Mixture:
-        """The fitted `Mixture`, to condition, impute or plot. Float64 needs `jax_enable_x64`."""
+        """The fitted `Mixture`, to condition, impute or plot, with `feature_names_in_` as columns.
+
+        It is in float32 unless `jax_enable_x64` is on, and refused if float32 cannot hold it.
+        """
         check_is_fitted(self)
-        return layout.mixture(
-            self.covariance_type, self.weights_, self.means_, self.precisions_cholesky_
-        )
+        fitted = self.weights_, self.means_, self.precisions_cholesky_
+        names = getattr(self, "feature_names_in_", None)
+        return layout.mixture(self.covariance_type, *fitted).with_columns(names)
 
     def _check_options(self) -> None:
         checks.option("covariance_type", self.covariance_type, list(layout.STRUCTURES))
