@@ -1,5 +1,6 @@
 """Probabilities of boxes, against closed forms, one-dimensional quadrature and SciPy."""
 
+import boxes
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -30,24 +31,14 @@ def pairs(cosine, sine, dtype=np.float32):
 
 
 def interval(low, high):
-    mirrored = low > -high
-    low, high = np.where(mirrored, -high, low), np.where(mirrored, -low, high)
-    return special.ndtr(high) - special.ndtr(low)
+    return np.exp(boxes.log_interval(low, high, high - low))
 
 
-def one_factor(weights, noise, low, high, start=-12.0, end=12.0):
-    """For y = weights · t + noise · e, by integrating over t in pieces that resolve every step."""
-    steps = np.r_[low, high] / np.r_[weights, weights]
-    widths = np.r_[noise, noise] / np.r_[weights, weights]
-    cuts = np.r_[np.linspace(start, end, 200), (steps + widths * np.c_[-12:13]).ravel()]
-    cuts = np.unique(cuts.clip(start, end))
-    nodes, shares = np.polynomial.legendre.leggauss(20)
-    radius = np.diff(cuts)[:, None] / 2
-    t = (cuts[:-1, None] + radius * (1 + nodes))[..., None]
-    given = interval((low - weights * t) / noise, (high - weights * t) / noise).prod(-1)
-    return (given * stats.norm.pdf(t[..., 0]) * radius * shares).sum()
+def one_factor(*arguments):
+    return np.exp(boxes.log_one_factor(*arguments))
 
 
+@exhaustive
 def test_one_third_and_its_slope():
     def value(correlation):
         lower = [[1, 0], [correlation, jnp.sqrt(1 - correlation**2)]]
@@ -63,7 +54,7 @@ def test_two_dimensions_to_rounding_error_also_in_the_tails(rng, dtype, sine, sp
     high = dtype(spread * rng.standard_normal((COUNT, 2)))
     low = dtype(np.where(rng.random((COUNT, 2)) < 0.5, -INF, high - 2))
     expected = [
-        one_factor(*row[:, None], a[1:], b[1:], max(a[0], -20), b[0])
+        one_factor(*row[:, None], a[1:], b[1:], a[0], b[0])
         for row, a, b in zip(*map(np.float64, (g.cholesky[:, 1], low, high)), strict=True)
     ]
     value, eps = g.cdf(high, lower=low), np.finfo(dtype).eps
@@ -120,6 +111,7 @@ def test_more_dimensions_within_the_tolerance(rng, dtype, noise, level):
     assert_allclose(value, expected, rtol=0, atol=1e-4)
 
 
+@exhaustive
 def test_singular_covariance_against_the_angle_of_a_cone(rng):
     # Ten half-planes through the origin of a plane leave a wedge.
     angles = rng.uniform(0, 1, (COUNT, 10)) * np.linspace(0, 3.1, COUNT)[:, None]
@@ -160,7 +152,7 @@ def test_slopes_in_three_dimensions_against_the_orthant_formula():
     # The probability is 1/8 + Σ arcsin(correlation) / 4π.
     def value(r):
         lower = jnp.linalg.cholesky(jnp.array([[1, r[0], r[1]], [r[0], 1, r[2]], [r[1], r[2], 1]]))
-        return jg.Gaussian.from_cholesky([0, 0, 0], lower).cdf([0, 0, 0], max_points=2**15)
+        return jg.Gaussian.from_cholesky([0, 0, 0], lower).cdf([0, 0, 0])
 
     slope = jax.jit(jax.grad(value))
     for r in np.float32([[0.5, -0.3, 0.2], [0, 0, 0], [0.97, 0.5, 0.6], [0.98, 0.98, 0.98]]):
@@ -175,7 +167,7 @@ def test_slopes_in_three_dimensions_against_the_orthant_formula():
 def test_derivatives_under_scan_and_vmap(rng, x64, size):
     def one(mean, root, high, low):
         g = jg.Gaussian.from_cholesky(mean, jnp.tril(root))
-        return g.cdf(high, lower=low.at[0].set(-INF), max_points=1024)
+        return g.cdf(high, lower=low.at[0].set(-INF), tolerance=INF)
 
     mean, high, low = rng.standard_normal((3, 4, size)) / 3 + np.c_[[0, 1, -1]][..., None]
     arguments = mean, np.linalg.cholesky(oracle.covariances(rng, (4,), size)), high, low
@@ -191,7 +183,7 @@ def test_derivatives_under_scan_and_vmap(rng, x64, size):
 @pytest.mark.parametrize(("kind", "size"), [("diagonal", 2), ("full", 2), ("full", 3)])
 def test_a_bad_member_spoils_only_itself(rng, kind, size):
     def total(mean, cov, x):
-        values = operations.build(kind, mean, cov).cdf(x, max_points=1024)
+        values = operations.build(kind, mean, cov).cdf(x, tolerance=INF)
         return values[2:].sum(), values
 
     arrays = operations.problem(rng, (6,), size, dtype=np.float32)
@@ -244,7 +236,7 @@ def test_mixture():
 
 def test_the_approximations_and_the_sequence_against_scipy():
     z = np.linspace(-8.4, 5, 1001, dtype=np.float32)
-    assert_allclose(jax.jit(normal.quick_below)(z), special.ndtr(np.float64(z)), rtol=4e-6)
+    assert_allclose(jax.jit(normal.below)(z), special.ndtr(np.float64(z)), rtol=4e-6)
     u = special.ndtr(z)
     assert_allclose(jax.jit(normal.quantile)(u), special.ndtri(np.float64(u)), rtol=1e-4, atol=1e-6)
     # SciPy visits the points in Gray-code order, where point 2ᵏ⁺¹ - 1 is direction k.

@@ -1,175 +1,140 @@
-"""The probability of one box, by quasi-Monte Carlo points that double until their parts agree."""
+"""The log-probability of one box, by quasi-Monte Carlo points that double until they agree."""
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.layout import fenced
-from jaxgauss.kernels.probabilities import normal, sobol
-from jaxgauss.kernels.probabilities.ordering import Plan
+from jaxgauss.kernels.probabilities import averages, integrand, interval, ordering, tilting
+from jaxgauss.kernels.probabilities.averages import Estimate
+from jaxgauss.kernels.probabilities.interval import Interval
+from jaxgauss.kernels.probabilities.ordering import Order, Plan
 from jaxgauss.kernels.probabilities.sobol import BLOCK
+from jaxgauss.kernels.probabilities.tilting import Findings
 
-Numbers = tuple[Array, Array, Array, Array]
-"""The fields of a `Plan` that have derivatives."""
-
-_PARTS = 16
-"""The error is judged from the means of this many consecutive parts of the points."""
-_STANDARD_ERRORS = 4
-"""The parts fill each other's gaps, so the true error is usually well below even one."""
 _UNSEEN = 0.4
 """All the points may miss a corner of the cube that holds about this much of one point's share."""
+_SHORTFALL = 0.01
+"""The share of its distance below the largest log-weight that counts as an estimate's error."""
 _HARD = 4
-"""If the first block misses the tolerance by this factor, the other plans get a try."""
+"""If the first block misses the tolerance by this factor, the next plan gets a try."""
+_TRIALS = (
+    *((0.3, False), (0.1, False), (0.6, False)),
+    *((0.0, False), (0.0, True), (0.3, True), (0.1, False), (0.6, False)),
+)
+"""The plans in turn: the share for `ordering.chosen`, and whether the stiffest rows lead."""
+_PLAIN = 3
+"""The plans after this many are tilted."""
+_RARE, _VERY_RARE = math.log(1e-2), math.log(1e-6)
+"""Below the first log-probability tilting is tried, and below the second nothing else counts."""
+_TILTED_COST = 1.5
+"""A tilted point takes longer, so its plan must have an error this many times smaller."""
 
 
-def _block(plan: Plan, block: Array) -> Array:
-    """The integrand's mean over each part of one block of points."""
-    size, dtype = len(plan.low), plan.low.dtype
-    far = jnp.full(BLOCK, normal.reach(plan.low), dtype)
-    cube = ((sobol.block(size, block) >> 9).astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-23
+class Tolerance(NamedTuple):
+    absolute: float
+    relative: float
 
-    def step(state: tuple[Array, ...], inputs: Any) -> tuple[tuple[Array, ...], None]:
-        (z, product, low, high), (at, row, u) = state, inputs
-        shift = rules.row_sum(row.earlier[:, None] * z)
-
-        def narrowed(shift: Array) -> tuple[Array, Array]:
-            return jnp.maximum(low, row.low - shift), jnp.minimum(high, row.high - shift)
-
-        def follow() -> tuple[Array, ...]:
-            drawn = fenced(normal.quantile(u))
-            return drawn, product, *narrowed(shift + row.own * drawn)
-
-        def lead_below() -> tuple[Array, ...]:
-            mass = fenced(normal.quick_below(narrowed(shift)[1]))
-            return normal.quantile(u * mass), product * mass, -far, far
-
-        def lead_between() -> tuple[Array, ...]:
-            low, high = narrowed(shift)
-            mirrored = low + high > 0
-            foot = fenced(normal.quick_below(jnp.where(mirrored, -high, low)))
-            mass = fenced(
-                jnp.maximum(normal.quick_below(jnp.where(mirrored, -low, high)) - foot, 0)
-            )
-            drawn = normal.quantile(foot + jnp.where(mirrored, 1 - u, u) * mass)
-            return jnp.where(mirrored, -drawn, drawn), product * mass, -far, far
-
-        drawn, *rest = lax.switch(row.role, [follow, lead_below, lead_between])
-        return (lax.dynamic_update_index_in_dim(z, drawn, at, 0), *rest), None
-
-    start = jnp.zeros((size, BLOCK), dtype), jnp.ones_like(far), -far, far
-    return lax.scan(step, start, (jnp.arange(size), plan, cube))[0][1].reshape(_PARTS, -1).mean(1)
+    def at(self, log: Array) -> Array:
+        """The relative error that meets both, as far as the log-probability can hold it."""
+        log_absolute = math.log(self.absolute) if self.absolute else -math.inf
+        log = jnp.where(log == -jnp.inf, 0, log)
+        rounding = rules.rounding(log) * abs(log)
+        return jnp.minimum(jnp.exp(log_absolute - log), self.relative + rounding)
 
 
-def _error(means: Array) -> Array:
-    return _STANDARD_ERRORS * means.std(ddof=1) / math.sqrt(_PARTS)
+class _Best(NamedTuple):
+    order: Order
+    plan: Plan
+    estimate: Estimate
+    cost: Array
+    """Of the plan: the error of its first block, weighted by the time that a point takes."""
 
 
-def _pick(plans: Any, index: Array) -> Any:
-    return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), plans)
+class _Search(NamedTuple):
+    best: _Best
+    count: Array
+    """The blocks in its estimate."""
+    trial: Array
+    """The next one."""
+    found: Findings
+    """By the last tilting, in the order of the rows."""
+
+    def error(self) -> Array:
+        """Relative, or that of the logarithm."""
+        log, error = self.best.estimate.log(), self.best.estimate.error()
+        # If a few points have all the weight, they may have missed the mode by any amount.
+        error = jnp.where(error > 1, jnp.fmax(error, _SHORTFALL * (self.found.bound - log)), error)
+        error = jnp.maximum(error, _UNSEEN / (BLOCK * self.count.astype(log.dtype)))
+        # No number of points would confirm that a box is empty.
+        return jnp.where((log == -jnp.inf) & self.found.empty, 0, error)
 
 
-def _parts(plan: Plan, first: Array, count: Array, centre: Array) -> Array:
-    """The means over the parts of `count` blocks from the `first`, which lie near `centre`."""
-    parts = jnp.arange(_PARTS, dtype=count.dtype)
-
-    def add(block: Array, sums: Array) -> Array:
-        # Summing departures keeps the digits of a long sum.
-        departures = _block(plan, first + block) - centre
-        part = (_PARTS * block + parts) // count
-        return sums + jnp.where(part[None] == parts[:, None], departures[None], 0).sum(1)
-
-    sums = lax.fori_loop(0 * count, count, add, jnp.zeros(_PARTS, centre.dtype))
-    return centre + sums / count.astype(centre.dtype)
+def _select(mask: Array, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(partial(jnp.where, mask), chosen, other)
 
 
-def _adaptive(plans: Plan, tolerance: float, most: int) -> tuple[Array, Array, Array]:
-    """The estimate, the plan that gave it, and how many blocks it took."""
+def _search(rows: Array, box: Interval, tolerance: Tolerance, most: int) -> _Search:
+    """Tries plans on one block each, and then doubles the points of the best."""
+    shares, by_stiffness = zip(*_TRIALS, strict=True)
+    nothing = averages.nothing(rows)
 
-    def trying(means: Array, count: Array, tried: Array) -> Array:
-        hard = (count == 1) & (tried < len(plans.low)) & (_error(means) > _HARD * tolerance)
-        return (tried == 0) | hard
+    def trying(search: _Search) -> Array:
+        log, error = search.best.estimate.log(), search.best.estimate.error()
+        trials = jnp.where(log < _RARE, len(_TRIALS), _PLAIN)
+        hard = error > jnp.minimum(_HARD * tolerance.at(log), 1)
+        return hard & (search.count == 1) & (search.trial < trials)
 
-    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def planned(search: _Search) -> tuple[Order, Plan]:
+        stiffness = jnp.where(jnp.asarray(by_stiffness)[search.trial], search.found.stiffness, 0)
+        return ordering.chosen(rows, box, jnp.asarray(shares, rows.dtype)[search.trial], stiffness)
+
+    def advance(search: _Search) -> _Search:
         # One loop both tries plans and doubles the points, so the integrand compiles once.
-        means, best, count, tried = state
-        trial = trying(means, count, tried)
-        plan = _pick(plans, jnp.where(trial, tried, best))
-        new = _parts(plan, jnp.where(trial, 0, count), count, jnp.where(trial, 0, means.mean()))
-        better = trial & ((tried == 0) | (_error(new) < _error(means)))
-        doubled = jnp.concatenate([means, new]).reshape(_PARTS, 2).mean(1)
-        means = jnp.where(better, new, jnp.where(trial, means, doubled))
-        return means, jnp.where(better, tried, best), jnp.where(trial, 1, 2 * count), tried + 1
+        (best, count, trial, found), fresh = search, trying(search)
+        order, plan = lax.cond(fresh, planned, lambda search: search.best[:2], search)
+        tilts = fresh & (trial >= _PLAIN)
+        plan, found = tilting.tilted(plan, order, tilts, found)
+        first, near = _select(fresh, (0 * count, nothing), (count, best.estimate))
+        new = averages.of_blocks(plan, first, count, near)
+        # Without tilting, the weights underflow or miss the mode in a far tail.
+        spoilt = fresh & ~tilts & (new.log() < _VERY_RARE)
+        cost = jnp.where(tilts, _TILTED_COST * new.error(), new.error())
+        tried = _select(~spoilt & (cost <= best.cost), _Best(order, plan, new, cost), best)
+        doubled = best._replace(estimate=best.estimate.joined(new))
+        trial = jnp.where(spoilt, _PLAIN, trial + 1)
+        return _Search(*_select(fresh, (tried, count), (doubled, 2 * count)), trial, found)
 
-    def unsettled(state: tuple[Array, ...]) -> Array:
-        means, _, count, tried = state
-        unseen = _UNSEEN * means.mean() / (BLOCK * count.astype(means.dtype))
-        return (tried == 0) | ((jnp.maximum(_error(means), unseen) > tolerance) & (count < most))
+    def unsettled(search: _Search) -> Array:
+        short = search.error() > tolerance.at(search.best.estimate.log())
+        return trying(search) | (short & (search.count < most))
 
-    start = jnp.zeros(_PARTS, plans.low.dtype), jnp.int32(0), jnp.int32(1), jnp.int32(0)
-    means, best, count, _ = lax.while_loop(unsettled, advance, start)
-    return means.mean(), best, count
-
-
-def _block_slopes(role: Array, block: Array, numbers: Numbers) -> Numbers:
-    return jax.grad(lambda numbers: _block(Plan._make((*numbers, role)), block).mean())(numbers)
-
-
-def _plus(a: Numbers, b: Numbers) -> Numbers:
-    return jax.tree.map(jnp.add, a, b)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _slopes(most: int, role: Array, count: Array, numbers: Numbers) -> Numbers:
-    """The gradient of the integrand's mean, summed over `count` blocks."""
-    zero = jax.tree.map(jnp.zeros_like, numbers)
-    return lax.fori_loop(
-        0 * count, count, lambda i, s: _plus(s, _block_slopes(role, i, numbers)), zero
-    )
+    types = jax.eval_shape(ordering.chosen, rows, box, rows[0, 0], box.low)
+    order, plan = jax.tree.map(jnp.zeros_like, types)
+    best = _Best(order, plan, nothing, jnp.asarray(jnp.inf, rows.dtype))
+    # Only tilted plans keep the digits of a narrow interval.
+    trial = jnp.where(box.width.min() < integrand.NARROW, _PLAIN, jnp.int32(0))
+    start = _Search(best, jnp.int32(1), trial, Findings(plan.own, jnp.bool(False), plan.own[0]))
+    return lax.while_loop(unsettled, advance, start)
 
 
-@_slopes.defjvp
-def _slopes_jvp(most: int, primals: Any, tangents: Any) -> Any:
-    # Reverse mode needs loops of a fixed length. Nested ones skip the unused blocks in bulk.
-    role, count, numbers = primals
-    zero = jax.tree.map(jnp.zeros_like, numbers)
+def log_probability(
+    rows: Array, box: Interval, tolerance: Tolerance, max_points: int
+) -> tuple[Array, Array]:
+    """The estimate and its relative error.
 
-    def total(span: int, first: Array, numbers: Numbers) -> Numbers:
-        if span == 1:
-            return _block_slopes(role, first, numbers)
-        parts = min(span, 64)
-
-        @jax.checkpoint
-        def part(first: Array) -> Numbers:
-            return lax.cond(
-                first < count, lambda: total(span // parts, first, numbers), lambda: zero
-            )
-
-        starts = first + span // parts * jnp.arange(parts, dtype=count.dtype)
-        return jax.tree.map(lambda a: a.sum(0), lax.map(part, starts))
-
-    return jax.jvp(partial(total, most, 0 * count), (numbers,), (tangents[2],))
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _estimate(plans: Plan, tolerance: float, most: int) -> Array:
-    return _adaptive(plans, tolerance, most)[0]
-
-
-@_estimate.defjvp
-def _estimate_jvp(tolerance: float, most: int, primals: Any, tangents: Any) -> Any:
-    # The plan and the points are constant almost everywhere, so this is the integrand's mean slope.
-    _, best, count = _adaptive(lax.stop_gradient(*primals), tolerance, most)
-    plan, moves = _pick(primals[0], best), _pick(tangents[0][:-1], best)
-    slopes = _slopes(most, plan.role, count, plan[:-1])
-    change = rules.total((slope * move).sum() for slope, move in zip(slopes, moves, strict=True))
-    return _estimate(*primals, tolerance, most), change / count.astype(change.dtype)
-
-
-def probability(plans: Plan, tolerance: float, max_points: int) -> Array:
-    """By the best of `plans`, with a number of points that is a power of two."""
-    return _estimate(plans, tolerance, 1 << ((max_points // BLOCK).bit_length() - 1))
+    `rows` (p, p) is a square root of a correlation matrix, and the limits (p,) are standardised.
+    """
+    most = 1 << ((max_points // BLOCK).bit_length() - 1)
+    # An interval is cheaper to draw from if its open end is the lower one.
+    mirrored = box.high >= interval.reach(rows)
+    rows, box = jnp.where(mirrored[:, None], -rows, rows), box.mirrored(mirrored)
+    search = _search(*lax.stop_gradient((rows, box)), tolerance, most)
+    order, (*_, role, tilt), estimate, _ = search.best
+    plan = ordering.replayed(rows, box, order)._replace(role=role, tilt=tilt)
+    log = averages.with_slopes(jnp.minimum(estimate.log(), 0), plan, search.count, most)
+    return log, search.error()

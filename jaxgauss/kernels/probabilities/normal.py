@@ -1,4 +1,4 @@
-"""Probabilities of intervals under the standard normal, elementwise and accurate in both tails."""
+"""The density, the tails and the quantiles of the standard normal, elementwise."""
 
 import math
 from collections.abc import Sequence
@@ -6,16 +6,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.scipy.special import ndtri
 
-from jaxgauss.kernels.algebra import rules
+PEAK = 1 / math.sqrt(2 * math.pi)
+"""The density at zero."""
 
-# Φ(-z) exp(z²/2) / t in powers of t = 1 / (1 + 0.3 z), interpolated at Chebyshev points to z = 14.
-_TAIL = (
-    *(0.11961444, 0.12099556, 0.098327768, 0.13402115),
-    *(-0.064374303, 0.21831546, -0.16431852, 0.037418482),
-)
+# By item size: k, and (z + k) Φ(-z) exp(z²/2) in powers of t = (z - k) / (z + k), interpolated at
+# Chebyshev points for all z ≥ 0.
+_SCALED_TAIL = {
+    4: (4.0, (
+        0.75528513, -0.607896397, 0.387137399, -0.186526806, 0.0603966048, -7.51189197e-3,
+        -3.47983088e-3, 1.56333708e-3, 1.33510242e-4, -1.57121555e-4, -1.67331537e-6,
+    )),
+    8: (5.0, (
+        0.769193049750063, -0.6653825028900577, 0.4953056159699768, -0.3135331566712138,
+        0.16502036617034282, -0.06911863870881432, 0.020795066800941616, -2.99337673822322e-3,
+        -7.978694094808063e-4, 5.4489883090093e-4, -5.9375673286488655e-5, -4.976177118979218e-5,
+        1.6681099115863468e-5, 3.977912640593242e-6, -2.769337871043854e-6, -3.310698071526862e-7,
+        4.340262594829775e-7, 3.581840051543223e-8, -6.782555313291156e-8, -5.015649939857857e-9,
+        9.446827519677366e-9, 5.037302126379857e-10, -8.166192624428987e-10,
+    )),
+}  # fmt: skip
 # Φ⁻¹(u) / (2u - 1) as a ratio of polynomials in w = -ln 4u(1 - u), by least squares to w = 86.
 _NUMERATOR = (
     1.2533145,
@@ -29,34 +41,8 @@ _NUMERATOR = (
 _DENOMINATOR = (1.0, 0.11757786, 0.034706244, 2.8705637e-3, 2.0564326e-4, 2.0575613e-6)
 
 
-def reach(a: Array) -> float:
-    """The limit beyond which a tail underflows in the type of `a`. It stands in for infinity."""
-    return 15.0 if a.dtype == jnp.float32 else 40.0
-
-
 def density(z: Array) -> Array:
-    return jnp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-
-
-def below(z: Array) -> Array:
-    """Φ(z)."""
-    return 0.5 * lax.erfc(-math.sqrt(0.5) * z)
-
-
-def between(low: Array, high: Array) -> Array:
-    """Φ(high) - Φ(low), or 0 if high is not above low. The upper tail is mirrored to the lower."""
-    mirrored = low + high > 0
-    low, high = jnp.where(mirrored, -high, low), jnp.where(mirrored, -low, high)
-    return jnp.where(high <= low, 0, below(high) - below(low))
-
-
-def standardised(limit: Array, mean: Array, spread: Array) -> Array:
-    """(limit - mean) / spread, within `reach`. A constant is below a limit that it equals."""
-    gap, far = limit - mean, reach(limit)
-    inside = abs(gap) < far * spread
-    ratio = jnp.where(inside, gap, 0) / jnp.where(inside, rules.nonzero(spread), 1)
-    edge = jnp.where(gap < 0, -far, jnp.full_like(ratio, far))
-    return jnp.where(inside, ratio, jnp.where(jnp.isnan(gap) | jnp.isnan(spread), jnp.nan, edge))
+    return PEAK * jnp.exp(-0.5 * z * z)
 
 
 def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
@@ -66,19 +52,23 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return value
 
 
+def scaled_tail(z: Array) -> Array:
+    """Φ(-z) exp(z²/2) for z ≥ 0. Unlike `erfcx`, its derivatives keep their digits far out."""
+    shift, coefficients = _SCALED_TAIL[z.dtype.itemsize]
+    inverse = 1 / (z + shift)
+    return inverse * _polynomial(coefficients, 1 - 2 * shift * inverse)
+
+
 @jax.custom_jvp
-def quick_below(z: Array) -> Array:
-    """Φ(z). In float32 it gives up a digit for the speed of a single branch."""
-    if z.dtype != jnp.float32:
-        return below(z)
-    t = 1 / (1 + 0.3 * abs(z))
-    tail = jnp.exp(-0.5 * z * z) * t * _polynomial(_TAIL, t)
+def below(z: Array) -> Array:
+    """Φ(z), without the branches of `erfc`."""
+    tail = jnp.exp(-0.5 * z * z) * scaled_tail(abs(z))
     return jnp.where(z < 0, tail, 1 - tail)
 
 
-@quick_below.defjvp
-def _quick_below_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return quick_below(*primals), density(*primals) * tangents[0]
+@below.defjvp
+def _below_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return below(*primals), density(*primals) * tangents[0]
 
 
 @jax.custom_jvp
@@ -93,7 +83,7 @@ def _quantile(u: Array) -> Array:
 def _quantile_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # From Φ(z) = u: φ(z) dz = du.
     z = _quantile(*primals)
-    return z, math.sqrt(2 * math.pi) * jnp.exp(0.5 * z * z) * tangents[0]
+    return z, jnp.exp(0.5 * z * z) / PEAK * tangents[0]
 
 
 def quantile(u: Array) -> Array:

@@ -6,91 +6,120 @@ Two choices make the product of those intervals' probabilities vary little:
 - The next *leader* is the row with the least probable interval, given typical earlier values.
 - A row that the leader's z nearly fixes would make that product a step. It becomes a *follower*:
   its own z is drawn first and freely, and it limits the leader's z. A dependent row always does.
+
+Far in a tail, the rows that bind at the box's mode need not be the least probable ones. Once
+tilting has found how stiffly each row binds, the stiffest can lead instead.
 """
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.probabilities import normal
+from jaxgauss.kernels.probabilities import interval
+from jaxgauss.kernels.probabilities.interval import Interval
 
-_SHARES = (0.3, 0.1, 0.6)
-"""A row follows if what is left of it is at most such a share of its weight on the leader."""
+FOLLOWER, BELOW, BETWEEN, TILTED = range(4)
+"""The roles of a step. The last three are leaders: of a group that has only upper limits, of any
+other group, and of any group in a plan that is tilted."""
 
 
 class Plan(NamedTuple):
-    """Step t limits its group's leading z to (low, high) - earlier · z - own · z[t].
+    """Step t limits its group's leading z to limits - earlier · z - own · z[t].
 
     The followers of a group come first, and its leader, whose `own` is 0, comes last.
     """
 
-    low: Array
-    high: Array
+    limits: Interval
     earlier: Array
     own: Array
     role: Array
-    """0 for a follower, 1 for a leader whose group has only upper limits, 2 for any other."""
+    tilt: Array
+    """The mean of the normal from which z[t] is drawn."""
 
 
-def _typical(low: Array, high: Array) -> Array:
-    """The mean of a standard normal within the limits."""
-    mean = (normal.density(low) - normal.density(high)) / rules.nonzero(normal.between(low, high))
-    return jnp.clip(mean, low, high)
+class Order(NamedTuple):
+    """The choices behind a plan, which have no derivatives."""
+
+    rows: Array
+    """In the order in which they are orthogonalised."""
+    leaders: Array
+    """For each of those, the place of its leader in that order."""
+    live: Array
+    """Whether more than rounding error was left of it."""
+
+    def steps(self) -> Array:
+        """The places in this order of a plan's steps."""
+        leads = self.leaders == jnp.arange(len(self.rows), dtype=self.leaders.dtype)
+        return jnp.argsort(2 * self.leaders + leads.astype(self.leaders.dtype), stable=True)
 
 
-def _plan(rows: Array, low: Array, high: Array, share: Array) -> Plan:
-    size = len(rows)
-    index, noise = jnp.arange(size), rules.rounding(rows) * (1 + size**0.5)
-    # An interval is cheaper to draw from if its open end is the lower one.
-    mirrored = high >= normal.reach(high)
-    low, high = jnp.where(mirrored, -high, low), jnp.where(mirrored, -low, high)
-    rows = jnp.where(mirrored[:, None], -rows, rows)
-    fixed_low, fixed_high = lax.stop_gradient((low, high))
+def _noise(rows: Array) -> float:
+    return rules.rounding(rows) * (1 + len(rows) ** 0.5)
 
-    def step(state: tuple[Array, ...], at: Array) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+
+def _eliminated(rest: Array, row: Array, live: Array, done: Array) -> tuple[Array, Array]:
+    """What is left of the rows without their parts along one, and the lengths of those parts."""
+    # Gram-Schmidt on the rows never squares them, so a nearly dependent one keeps its digits.
+    unit = jnp.where(live, rest[row], 0) * lax.rsqrt(jnp.where(live, (rest[row] ** 2).sum(), 1))
+    column = jnp.where(done, 0, matmul(rest, unit))
+    return rest - column[:, None] * unit[None], column
+
+
+def chosen(rows: Array, box: Interval, share: Array, stiffness: Array) -> tuple[Order, Plan]:
+    """For a square root (p, p) of a correlation matrix, and standardised limits (p,).
+
+    A row follows if what is left of it is at most the `share` of its weight on the leader. Rows
+    lead by their `stiffness` (p,), unless that is zero throughout.
+    """
+    index = jnp.arange(len(rows), dtype=jnp.int32)
+
+    def step(state: tuple[Array, ...], at: Array) -> tuple[tuple[Array, ...], tuple[Order, Array]]:
         rest, done, shift, lead, leader = state
-        spread = lax.sqrt((lax.stop_gradient(rest) ** 2).sum(1))
-        spread = jnp.where(spread > noise, spread, 0)
-        limits = [(limit - shift) / rules.nonzero(spread) for limit in (fixed_low, fixed_high)]
+        spread = lax.sqrt((rest**2).sum(1))
+        spread = jnp.where(spread > _noise(rows), spread, 0)
+        limits = box.minus(shift).over(rules.nonzero(spread))
         steepness = jnp.where(spread == 0, 0, spread / abs(lead))
         steepness = jnp.where(done, jnp.inf, steepness)
         follows = (steepness.min() <= share) & (at > 0)
-        chance = jnp.where(done, 3, jnp.where(spread == 0, 2, normal.between(*limits)))
-        row = jnp.where(follows, steepness, chance).argmin()
-        # Gram-Schmidt on the rows never squares them, so a nearly dependent one keeps its digits.
-        live = spread[row] > 0
-        unit = jnp.where(live, rest[row], 0) * lax.rsqrt(jnp.where(live, (rest[row] ** 2).sum(), 1))
-        column = jnp.where(done, 0, matmul(rest, unit))
-        weights = lax.stop_gradient(column)
-        shift += jnp.where(follows, 0, weights * _typical(limits[0][row], limits[1][row]))
-        lead, leader = jnp.where(follows, lead, weights), jnp.where(follows, leader, at)
-        state = rest - column[:, None] * unit[None], done | (index == row), shift, lead, leader
-        return state, (row, leader, column)
+        chance = jnp.where(stiffness > 0, -stiffness * spread, interval.log_mass(limits))
+        chance = jnp.where(done, 2, jnp.where(spread == 0, 1, chance))
+        row = lax.argmin(jnp.where(follows, steepness, chance), 0, jnp.int32)
+        rest, column = _eliminated(rest, row, spread[row] > 0, done)
+        shift += jnp.where(follows, 0, column * interval.mean(interval.at(limits, row)))
+        lead, leader = jnp.where(follows, lead, column), jnp.where(follows, leader, at)
+        state = rest, done | (index == row), shift, lead, leader
+        return state, (Order(row, leader, spread[row] > 0), column)
 
-    zero = jnp.zeros_like(fixed_low)
-    _, (order, leaders, columns) = lax.scan(step, (rows, zero != 0, zero, zero, index[0]), index)
-    lower, leads = columns.T[order], leaders == index
+    zero = jnp.zeros_like(box.low)
+    order, columns = lax.scan(step, (rows, zero != 0, zero, zero, index[0]), index)[1]
+    return order, _assembled(columns, box, order)
+
+
+def replayed(rows: Array, box: Interval, order: Order) -> Plan:
+    """The plan of a given `order`, as a differentiable function."""
+    index = jnp.arange(len(rows), dtype=jnp.int32)
+
+    def step(state: tuple[Array, Array], own: Order) -> tuple[tuple[Array, Array], Array]:
+        rest, column = _eliminated(state[0], own.rows, own.live, state[1])
+        return (rest, state[1] | (index == own.rows)), column
+
+    return _assembled(lax.scan(step, (rows, index < 0), order)[1], box, order)
+
+
+def _assembled(columns: Array, box: Interval, order: Order) -> Plan:
+    index, far = jnp.arange(len(columns), dtype=jnp.int32), interval.reach(columns)
+    lower, box, leaders = columns.T[order.rows], interval.at(box, order.rows), order.leaders
     weight = lower[index, leaders]
-    weight = jnp.where(abs(weight) > noise, weight, noise)
+    weight = jnp.where(abs(weight) > _noise(lower), weight, _noise(lower))
     group = index[None] == leaders[:, None]
     scaled = jnp.where(group, 0, lower / weight[:, None])
-    low, high = low[order], high[order]
-    low, high = jnp.where(weight < 0, high, low), jnp.where(weight < 0, low, high)
-    bounded = (group & (low * jnp.sign(weight) > -normal.reach(low))[:, None]).any(0)
-    low, high, role = low / weight, high / weight, jnp.where(leads, jnp.where(bounded, 2, 1), 0)
-    steps = jnp.argsort(2 * leaders + leads.astype(leaders.dtype), stable=True)
-    scaled = scaled[steps][:, steps]
-    return Plan(low[steps], high[steps], jnp.tril(scaled, -1), scaled.diagonal(), role[steps])
-
-
-def plans(rows: Array, low: Array, high: Array) -> Plan:
-    """A few plans for one square root (p, p) of a correlation matrix and standardised limits (p,).
-
-    They lie along the first axis, with the one that is usually best first.
-    """
-    return jax.vmap(partial(_plan, rows, low, high))(jnp.asarray(_SHARES, rows.dtype))
+    limits = box.mirrored(weight < 0).over(abs(weight))
+    bounded = (group & (limits.low > -far)[:, None]).any(0)
+    role = jnp.where(leaders == index, jnp.where(bounded, BETWEEN, BELOW), FOLLOWER)
+    steps = order.steps()
+    scaled, limits, role = scaled[steps][:, steps], interval.at(limits, steps), role[steps]
+    own = scaled.diagonal()
+    return Plan(limits, jnp.tril(scaled, -1), own, role.astype(jnp.int32), jnp.zeros_like(own))
