@@ -2,8 +2,6 @@
 
 import enum
 
-USE_FLOAT64 = 'or pass float64 arrays after jax.config.update("jax_enable_x64", True)'
-
 
 class Status(enum.IntEnum):
     """The outcome of a fit. `Fit.status` holds one for each dataset, as an integer."""
@@ -36,7 +34,8 @@ EXPLANATIONS = {
     ),
     Status.LOW_PRECISION: (
         "the floating-point type cannot hold the model: a spread is too small against the rounding"
-        f" of its mean, or out of range; subtract an offset or rescale first, {USE_FLOAT64}"
+        " of its mean, or out of range; subtract an offset or rescale first, or pass float64 after"
+        ' jax.config.update("jax_enable_x64", True)'
     ),
     Status.NOT_CONVERGED: "the iteration stopped at max_iter",
     Status.COLLAPSED: "a component shrank onto the floor of its covariance",

@@ -15,7 +15,7 @@ from jax.core import Tracer
 
 from jaxgauss import host
 from jaxgauss.checks import frames
-from jaxgauss.status import USE_FLOAT64
+from jaxgauss.checks.faults import USE_FLOAT64
 
 _SINGLE = np.dtype(np.float32)
 

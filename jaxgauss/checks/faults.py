@@ -8,6 +8,7 @@ from jax.experimental import multihost_utils
 
 SHOWN = 5
 """How many positions or names a message lists."""
+USE_FLOAT64 = 'or pass float64 arrays after jax.config.update("jax_enable_x64", True)'
 
 
 def fetched(array: Any) -> np.ndarray:

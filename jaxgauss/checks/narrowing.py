@@ -9,8 +9,7 @@ from jax.core import Tracer
 
 from jaxgauss import host
 from jaxgauss.checks.arrays import cast
-from jaxgauss.checks.faults import fetched, refuse
-from jaxgauss.status import USE_FLOAT64
+from jaxgauss.checks.faults import USE_FLOAT64, fetched, refuse
 
 
 def is_wider(x: Any, dtype: np.dtype) -> bool:

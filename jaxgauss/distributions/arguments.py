@@ -13,9 +13,9 @@ from jax import Array
 
 from jaxgauss import checks
 from jaxgauss.checks import frames, narrowing
+from jaxgauss.checks.faults import USE_FLOAT64
 from jaxgauss.checks.points import dataset_shaped, point_shaped, read
 from jaxgauss.distributions import rounding
-from jaxgauss.status import USE_FLOAT64
 
 
 class Points(NamedTuple):

@@ -16,9 +16,9 @@ from jax import Array
 
 from jaxgauss import checks
 from jaxgauss.checks import narrowing
+from jaxgauss.checks.faults import USE_FLOAT64
 from jaxgauss.covariances import Covariance, Full, Isotropic, LowRank
 from jaxgauss.covariances.diagonal import Diagonal
-from jaxgauss.status import USE_FLOAT64
 
 LIMIT = 0.025
 """Of a whitened error. It moves a log-density by 0.05 at two standard deviations from the mean."""
