@@ -281,6 +281,8 @@ def test_a_known_mean_missing_entries_and_squares_that_underflow(rng):
     x = rows(rng)
     assert quietly(jg.fit, x + NOW, mean=POINT).status == Status.LOW_PRECISION
     assert quietly(jg.fit, x + NOW, missing="em").status == Status.LOW_PRECISION
+    whole = quietly(jg.fit, jax.numpy.asarray(np.round(x) + NOW, np.int32))
+    oracle.assert_close(whole.model.cov, oracle.moments(np.round(x))[1])
     far = jg.fit(np.r_[[[np.nan, 1e8]], x], weights=np.r_[1e-30, np.ones(1000)], missing="em")
     oracle.assert_close(far.model.cov, oracle.moments(x)[1], units=100)
     assert quietly(FITS["groups"], np.float32(2e-19 * x)).status == Status.LOW_PRECISION

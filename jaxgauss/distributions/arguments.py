@@ -24,6 +24,11 @@ class Points(NamedTuple):
     observed: Array | None
 
 
+def _is_clear(gaussian: Any, x: Array, strict: bool) -> bool:
+    """By the cheap tests alone, whose results a Gaussian caches."""
+    return (not strict and rounding.is_harmless(x, gaussian._least_pivot)) or not gaussian._suspect
+
+
 def _judged(
     name: str, model: Any, exact: Any, x: Array, placed: Callable[[Any], Any], *, strict: bool
 ) -> Any:
@@ -31,7 +36,7 @@ def _judged(
     if exact is x or not narrowing.is_wider(exact, x.dtype):
         return model
     gaussian = getattr(model, "components", model)
-    if gaussian._collapsed or not (checks.is_traced(gaussian) or gaussian._suspect):
+    if gaussian._collapsed or (not checks.is_traced(gaussian) and _is_clear(gaussian, x, strict)):
         return model
     exact = placed(checks.fetched(exact).reshape(x.shape))
     if gaussian is model:

@@ -13,6 +13,7 @@ from jaxgauss.covariances import Covariance
 from jaxgauss.distributions import rounding
 
 _MATRICES = ("cov", "precision", "lower")
+_TINY = float(np.finfo(np.float32).tiny)
 
 
 def built(
@@ -26,27 +27,28 @@ def built(
     if name != "isotropic" and (own := frames.columns(scales, columns, point=True)):
         mean = checks.in_order("mean", mean, own) if columns else mean
         columns = own
-    try:
-        gaussian = cls(*factory(mean, *spreads.values()))
-    except ValueError:
-        # A variance that became zero can make the matrix look indefinite.
-        _refuse_underflow(name, scales, checks.float_type([], []))
-        raise
-    _refuse_underflow(name, scales, gaussian.dtype)
-    if narrowing.is_wider(exact := checks.as_array("mean", mean), gaussian.dtype):
+    exact, own = checks.as_array("mean", mean), _own_scales(name, scales)
+    least = 0 if own is None or own.size == 0 else float(own.min())
+    # Before the factory, to which a variance that became zero may look like an indefinite matrix.
+    if own is not None and not least >= _TINY:
+        label = "variance" if name == "isotropic" else name
+        dtype = checks.float_type([mean, scales], [exact, checks.as_array(label, scales)])
+        narrowing.refuse_underflow(label, own, dtype)
+    gaussian = cls(*factory(mean, *spreads.values()))
+    spread = {"lower": least, "precision": 0}.get(name, max(least, 0) ** 0.5)
+    if narrowing.is_wider(exact, gaussian.dtype) and not rounding.is_harmless(exact, spread):
         gaussian = rounding.checked_mean("mean", gaussian, exact)
     return gaussian.with_columns(columns) if columns and len(columns) == gaussian.dim else gaussian
 
 
-def _refuse_underflow(name: str, scales: Any, dtype: np.dtype) -> None:
-    scales = checks.as_array(name, scales)
+def _own_scales(name: str, scales: Any) -> np.ndarray | None:
+    """The variances or the matrix's diagonal, (..., p or 1), if they are on the host."""
+    scales = checks.as_array("variance" if name == "isotropic" else name, scales)
     if not isinstance(scales, np.ndarray):
-        return
-    if name == "isotropic":
-        name, scales = "variance", scales[..., None]
-    elif name in _MATRICES and scales.ndim > 1:
-        scales = scales.diagonal(0, -2, -1)
-    narrowing.refuse_underflow(name, scales, dtype)
+        return None
+    if name in _MATRICES and scales.ndim > 1:
+        return scales.diagonal(0, -2, -1)
+    return scales[..., None] if name == "isotropic" else scales
 
 
 def is_data(value: Any) -> bool:

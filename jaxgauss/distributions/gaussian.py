@@ -122,6 +122,10 @@ class Gaussian:
         return replace(self, columns=frames.checked(columns, self.dim))
 
     @cached_property
+    def _least_pivot(self) -> float:
+        return rounding.least_pivot(self.structure)
+
+    @cached_property
     def _suspect(self) -> bool:
         return rounding.is_suspect(self.structure, self.mean)
 

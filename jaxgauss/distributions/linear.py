@@ -112,13 +112,15 @@ class LinearGaussian:
             faults = rounding.too_coarse(noise.structure, rounding.beyond_outlier(error, residual))
             evidence = jnp.where(jnp.broadcast_to(faults, state.batch_shape), jnp.nan, result[1])
             return Posterior(rounding.failed_where(faults, state), evidence)
+        if rounding.is_harmless(z, noise._least_pivot):
+            return result
         if rounding.is_suspect(noise.structure, z):
             mean = _expected(state, matrix, noise)
             structure = batch.deepen(noise.structure, mean.ndim - noise.mean.ndim)
             rounding.checked_points("z", Gaussian(mean, structure), exact, strict=False)
         # An exact observation has only the prior's spread to be compared with. More of them than
         # the state has coordinates repeat each other, and have no density.
-        if noise.dim <= 2 * prior.dim and rounding.has_fixed_coordinates(noise.structure):
+        if noise.dim <= 2 * prior.dim and noise._least_pivot == 0:
             arguments.incomplete(_predict(prior, matrix, noise), exact, "z")
         return result
 

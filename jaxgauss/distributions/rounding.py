@@ -81,6 +81,21 @@ def is_suspect(structure: Covariance, size: Any) -> bool:
         return bool(_compiled_estimate(structure, size))
 
 
+def least_pivot(structure: Covariance) -> float:
+    """No coordinate in the batch has a smaller spread, even given those before it."""
+    if sum(leaf.size for leaf in jax.tree.leaves(structure)) <= _ON_HOST:
+        return float(_root(jax.tree.map(checks.fetched, structure))[0].min(initial=np.inf))
+    with jax.ensure_compile_time_eval():
+        return float(_root(structure)[0].min())
+
+
+def is_harmless(values: Any, spread: float) -> bool:
+    """The quickest way to clear a mean or an observation: it is not large against any `spread`."""
+    if not isinstance(values, np.ndarray) or values.size > _ON_HOST:
+        return False
+    return float(abs(values).max(initial=0)) * 2**-24 <= _HARMLESS * spread
+
+
 def pivots(structure: Covariance) -> Array:
     """Each coordinate's spread given those before it, or under low rank its marginal spread."""
     return jnp.sqrt(structure.variance()) if isinstance(structure, LowRank) else _root(structure)[0]
@@ -204,7 +219,3 @@ def checked_points(name: str, gaussian: Any, exact: Any, *, strict: bool) -> Any
         return gaussian
     size = jnp.where(jnp.broadcast_to(inexact, gaussian.mean.shape), gaussian.mean, 0)
     return failed_where(too_coarse(gaussian.structure, unit(size)), gaussian)
-
-
-def has_fixed_coordinates(structure: Covariance) -> bool:
-    return not checks.fetched(_root(structure)[0]).all()

@@ -5,9 +5,10 @@ An origin is subtracted from wide data first, and extreme weights are scaled by 
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxgauss import checks
 from jaxgauss.checks import frames
@@ -33,6 +34,10 @@ def rounded(
     x, weights, dtype, columns = table
     if not x.size:
         return Data(checks.cast(x, dtype), _cast(weights, dtype), None), Source(columns)
+    if isinstance(x, Array) and is_wider(x, dtype):
+        # Integers on a device stay there if float32 holds them all.
+        with jax.ensure_compile_time_eval():
+            x = checks.fetched(x) if max(int(x.max()), -int(x.min())) > 2**24 else x
     with np.errstate(all="ignore"):
         weights, exponent = _scaled(x, weights, dtype, missing, members)
         source = Source(columns, exponent)
