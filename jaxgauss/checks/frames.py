@@ -57,6 +57,12 @@ def block(frame: Any) -> np.ndarray | None:
     return None if values.dtype == object else values
 
 
+def _labels(value: Any, frame: Any) -> tuple[Hashable, ...]:
+    """Those of pandas come from `value` itself, since `wrapped` replaces repeated ones."""
+    pandas = frame.implementation.is_pandas_like() and frame is not value
+    return tuple(value.columns.tolist() if pandas else frame.columns)
+
+
 def columns(value: Any, known: Columns = None, *, point: bool = False) -> Columns:
     """The names along the last axis of `value`, or None if it has none.
 
@@ -68,8 +74,7 @@ def columns(value: Any, known: Columns = None, *, point: bool = False) -> Column
     if (table := wrapped(value)) is None:
         return None
     if is_frame(table):
-        pandas = nw.dependencies.is_pandas_like_dataframe(value)
-        labels = tuple(value.columns.tolist() if pandas else table.columns)
+        labels = _labels(value, table)
         named = labels != tuple(range(len(labels)))
     elif point and (index := nw.maybe_get_index(table)) is not None:
         labels = tuple(index.tolist())

@@ -1,6 +1,5 @@
 """What input loses when it is wider than the working type, and how to lose less."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,7 @@ def is_wider(x: Any, dtype: np.dtype) -> bool:
     return x.dtype != dtype and not (isinstance(x, Tracer) or np.can_cast(x.dtype, dtype))
 
 
-def difference(
-    a: np.ndarray, b: np.ndarray, dtype: np.dtype, out_of_range: Callable[..., Any] | None = None
-) -> Any:
+def difference(a: np.ndarray, b: np.ndarray, dtype: np.dtype, out_of_range: Any = None) -> Any:
     """a - b, rounded only afterwards. `out_of_range` is called if it overflows or underflows."""
     action = "call" if out_of_range else "ignore"
 
