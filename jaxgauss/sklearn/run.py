@@ -56,7 +56,7 @@ def _frame(table: Table, added: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     EM's floor on a standard deviation is a share of the scale, so that must not grow with an
     outlier, nor hide what is `added`. Both are round in binary, so that a sentinel stays exact.
     """
-    most = np.where(added > 0, np.sqrt(added) / (1024 * floor(added)), np.inf)
+    most = np.where(added > 0, np.sqrt(added) / (1024 * floor(table.on_device[0])), np.inf)
     scale = np.exp2(np.round(np.log2(np.minimum(table.spread, most))))
     centre = np.where(table.deviation > 0, np.round(table.median / scale) * scale, table.median)
     return centre, scale
@@ -65,13 +65,14 @@ def _frame(table: Table, added: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def climb(table: Table, start: Model, added: np.ndarray, rule: Rule, *, give_up: bool) -> Run:
     """With `give_up`, the run ends as soon as a component collapses."""
     form, (centre, scale) = Form(layout.STRUCTURES[table.kind], holes=False), _frame(table, added)
-    rows = Rows(*table.on_device, np.array([[centre, 1 / scale]]), (added / scale**2)[None])
+    frame, noise = jax.device_put((np.array([[centre, 1 / scale]]), (added / scale**2)[None]))
+    rows = Rows(*table.on_device, frame, noise)
     unit = scale[:, None] if table.kind in layout.DENSE else scale
     roots = start.roots / unit
     pivots = np.einsum("kii->ki", roots) if table.kind in layout.DENSE else roots
-    np.maximum(pivots, floor(roots), out=pivots)
-    now = Parameters(start.weights[None], ((start.means - centre) / scale)[None], roots[None])
-    now, rows = jax.device_put((now, rows))
+    np.maximum(pivots, floor(rows.x), out=pivots)
+    standard = start.weights, (start.means - centre) / scale, roots
+    now = Parameters(*jax.device_put([part[None] for part in standard]))
     constant = (HALF_LOG_TWO_PI + np.log(scale)).sum()
     last, bounds, converged, collapsed, failed = rule.last_bound, [], False, False, False
     while len(bounds) < rule.max_iter and not (converged or failed or (give_up and collapsed)):
