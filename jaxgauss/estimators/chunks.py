@@ -40,7 +40,7 @@ def _may_be_a_row(x: Any) -> bool:
 def tables(chunks: Iterable[Any]) -> Iterator[Table]:
     shape, columns, lengths, index, x = None, None, set(), 0, None
     for index, chunk in enumerate(chunks):
-        x, weights = _split(chunk, shape and shape[-1])
+        x, weights = _split(chunk, shape[-1] if shape else None)
         table = inputs.table(x, weights)
         shape, columns = shape or table.shape, columns or table.columns
         if table.columns not in (None, columns):

@@ -67,7 +67,7 @@ def _votes(x: np.ndarray, weights: Any, missing: str) -> Any:
     counted = counted if missing == "em" else counted.all(-1, keepdims=True)
     if weights is None:
         return counted.astype(float)
-    xp = jnp if checks.is_traced(weights) else np
+    xp: Any = jnp if checks.is_traced(weights) else np
     return xp.where(*xp.broadcast_arrays(counted, weights[..., None]), 0)
 
 
@@ -102,7 +102,7 @@ def _centred_on_device(
     axes: shards.Axes,
 ) -> Data:
     """Only the device knows which rows count, so it gets x in two parts that add up to it."""
-    high = checks.cast(x, dtype)
+    high: Any = checks.cast(x, dtype)
     votes = _votes(np.asarray(high), weights, missing).astype(dtype)
     origin = _mean(jnp.where(np.isfinite(high), high, 0), jnp.asarray(votes), members, axes)
     origin = lax.stop_gradient(jnp.nan_to_num(origin, posinf=0, neginf=0))
@@ -122,7 +122,8 @@ def _scaled(x: Any, weights: Any, dtype: np.dtype, missing: str, members: Member
     least, most = np.float64(2.0**-limit), np.float64(2.0**limit)
     if weights.max() <= most and not ((weights < least) & (weights > 0)).any():
         return _cast(weights, dtype), None
-    votes, traced = weights[..., None].astype(float), checks.is_traced(members)
+    votes: Any = weights[..., None].astype(float)
+    traced = checks.is_traced(members)
     if missing != "flag" and not checks.is_traced(x):
         holes = np.isnan(checks.fetched(x))
         dropped = (holes.any if missing == "drop" else holes.all)(-1, keepdims=True)
