@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import operations
 import pytest
-from lowering import exact_products, for_cuda
+from lowering import exact_products, for_cuda, usual_path
 
 import jaxgauss as jg
 from jaxgauss.covariances import Full
@@ -52,8 +52,11 @@ def test_small_problems_on_a_gpu_are_straight_line_code(rng, name):
             "posterior": lambda: jg.LinearGaussian(case.matrix, noise).posterior(g, case.z),
         }[name]()
 
-    text = for_cuda(job, many(operations.problem(rng, (1,), 4, rows=40, dtype=np.float32)))
-    assert not re.search(LIBRARY_CALL + "|stablehlo.while", text)
+    arrays = many(operations.problem(rng, (1,), 4, rows=40, dtype=np.float32))
+    assert not re.search(LIBRARY_CALL, for_cuda(job, arrays))
+    # Only the search for the rank of a doubtful matrix has loops.
+    operations_run = usual_path(job, arrays)
+    assert "stablehlo.multiply" in operations_run and "stablehlo.while" not in operations_run
 
 
 def test_small_fits_on_a_gpu_call_no_library_and_sum_in_one_reduction():

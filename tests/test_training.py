@@ -1,13 +1,82 @@
 """Models as parameters: gradients in the pytrees themselves, and log-weights."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import operations
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
+import jaxgauss as jg
 from jaxgauss import Gaussian, Mixture
+
+KINDS = ["full", "diagonal", "isotropic", "low_rank"]
+
+
+def test_the_factor_has_no_gradient_above_its_diagonal():
+    slope = jax.grad(lambda g: g.log_prob([1, 2]))(Gaussian.from_cov([0, 0], np.eye(2)))
+    assert_allclose(slope.structure.lower, [[0, 0], [2, 3]], atol=1e-6)
+
+
+def uses(g, x):
+    """Every way to use a Gaussian, with results that do not depend on which root it holds."""
+    matrix = np.arange(8.0).reshape(2, 4) ** 2 / 20
+    other, sensor = Gaussian.from_cov(x, np.eye(4) + 1), Gaussian.isotropic([0, 0], 0.5)
+    posterior, evidence = jg.LinearGaussian(matrix, sensor).posterior(g, x[:2])
+    derived = [posterior, g.affine(matrix), g.marginal([3, 1]), g.marginal([0, 1])]
+    derived += [
+        g.condition([0, 1], x[:2]),
+        g.condition([2], x[:1]),
+        g.impute([1, np.nan, 2, np.nan]),
+    ]
+    derived += [
+        jg.LinearGaussian(np.eye(4), g).predict(other),
+        jg.LinearGaussian(matrix, sensor).joint(g),
+    ]
+    derived += [jg.LinearGaussian(np.eye(4), g).posterior(other, x).gaussian]
+    return [
+        [(part.mean, part.cov, part.variance) for part in [g, *derived]],
+        [
+            g.log_prob(x),
+            g.log_prob(x, observed=x > 0),
+            g.log_prob(x, allow_singular=True),
+            evidence,
+        ],
+        [g.mahalanobis_squared(x), g.score_samples(np.outer(np.arange(40), x) / 40), g.entropy()],
+        [g.cholesky, g.precision, g.principal_axes().variances, g.marginal([0, 1]).cdf(x[:2])],
+        [jg.kl_divergence(g, other), jg.kl_divergence(other, g), jg.wasserstein(g, other)],
+    ]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_leaves_are_a_gaussian_with_true_gradients(rng, x64, kind):
+    x, start = np.array([1, -0.5, 0.3, 2]), operations.build(kind, np.zeros(4), np.eye(4))
+    g = jax.tree.map(lambda a: rng.uniform(0.5, 1, a.shape) * rng.choice([-1, 1], a.shape), start)
+    if kind == "isotropic":
+        g = jax.tree.map(lambda a: -abs(a), g)
+    held = g.structure
+    cov = (
+        np.tril(held.lower) @ np.tril(held.lower).T if kind == "full" else held.scale**2 * np.eye(4)
+    )
+    cov = cov + held.loadings @ held.loadings.T if kind == "low_rank" else cov
+    flat = jax.jit(lambda g: ravel_pytree(uses(g, x))[0])
+    assert_allclose(flat(g), flat(Gaussian.from_cov(g.mean, cov)), atol=1e-9)
+
+    def drawn(g):
+        return jnp.concatenate([flat(g), g.whiten(x), g.sample(jax.random.key(0))])
+
+    weights, line = (
+        rng.standard_normal(len(drawn(g))),
+        jax.tree.map(lambda a: rng.normal(size=a.shape), g),
+    )
+    slope = jax.grad(lambda g: drawn(g) @ weights)(g)
+    ends = [drawn(jax.tree.map(lambda a, d, h=h: a + h * d, g, line)) for h in (1e-6, -1e-6)]
+    expected = (ends[0] - ends[1]) @ weights / 2e-6
+    assert_allclose(ravel_pytree(slope)[0] @ ravel_pytree(line)[0], expected, rtol=1e-6)
 
 
 def test_a_weight_that_underflows_between_two_conditionals():
@@ -55,6 +124,16 @@ def trained(model, x, steps=1500):
 
     with jax.numpy_dtype_promotion("standard"):  # for Optax
         return jax.lax.scan(step, (model, optimiser.init(model)), length=steps)[0][0]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_optimiser_finds_the_fit(rng, kind):
+    # The steps are larger than the spreads, so the scales pass through zero.
+    x = np.float32(0.05 * rng.standard_normal((200, 3)) @ (np.eye(3) + 0.5))
+    start = operations.build(kind, np.zeros(3, np.float32), np.float32(np.eye(3) + 0.1))
+    best = jg.fit(x, covariance="full" if kind == "low_rank" else kind).model
+    assert_allclose(trained(start, x, 4000).cov, best.cov, atol=1e-4)
 
 
 @pytest.mark.exhaustive

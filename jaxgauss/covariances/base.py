@@ -74,6 +74,10 @@ class Covariance(ABC):
     def impute(self, residual: Array, seen: Array) -> tuple[Array, "Covariance"]:
         """The mean's shift and the covariance, given `residual` where `seen` is 1."""
 
+    def root(self) -> Array:
+        """`factor` as a kernel may take it, which can save a copy. See `factors.triangles`."""
+        return self.factor()
+
     def sources(self, size: int) -> int:
         """How many standard normal numbers `unwhiten` takes."""
         return size
@@ -97,10 +101,10 @@ class Covariance(ABC):
         return density.normal_log_density(self.distance(x, mean), volume, mean.shape[-1])
 
     def dense(self) -> Array:
-        return factor.covariance(self.factor())
+        return factor.covariance(self.root())
 
     def precision(self) -> Array:
-        return factor.precision(self.factor())
+        return factor.precision(self.root())
 
     def principal_axes(self) -> tuple[Array, Array]:
         return spectrum.principal_axes(self.factor())

@@ -76,7 +76,8 @@ class Independent(Covariance):
         fixed = self.spread() == 0
         regular = Diagonal(jnp.where(fixed, 1, self.spread()))
         value = regular.log_prob(jnp.where(fixed & ~jnp.isnan(x), mean, x), mean)
-        return support.restricted(value, fixed, x, mean, jnp.zeros_like(x), x - mean)
+        departed = support.off_support(x - mean, abs(x) + abs(mean), 0)
+        return support.restricted(value, fixed, x, departed)
 
     def distance_on_support(self, x: Array, mean: Array) -> Array:
         fixed = self.spread() == 0
@@ -111,7 +112,8 @@ class Diagonal(Independent):
         return {"variance": self.scale**2}
 
     def spread(self) -> Array:
-        return self.scale
+        # An optimiser may have stepped past zero.
+        return abs(self.scale)
 
     def take(self, kept: tuple[int, ...]) -> "Diagonal":
         return Diagonal(self.scale[..., np.array(kept)])

@@ -7,34 +7,37 @@ from jax import Array
 
 from jaxgauss.covariances.base import Covariance
 from jaxgauss.kernels.densities import density, maps
-from jaxgauss.kernels.factors import factor
+from jaxgauss.kernels.factors import factor, triangles
 from jaxgauss.kernels.updates import masked, update
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Full(Covariance):
-    """Σ = L Lᵀ, with L (..., p, p) canonical in the sense of `algebra.blocks`."""
+    """Σ = L Lᵀ, with L (..., p, p) as `factors.triangles` reads it."""
 
     name = "full"
     lower: Array
 
     def parameters(self) -> dict[str, Array]:
-        return {"lower": self.lower}
+        return {"lower": self.factor()}
 
     def whiten(self, x: Array, mean: Array) -> Array:
-        return density.whiten(self.lower, x, mean)
+        return density.whiten(self.lower, x, mean) * triangles.signs(self.lower)
 
     def unwhiten(self, white: Array, mean: Array) -> Array:
-        return maps.affine(self.lower, white, mean)
+        return maps.unwhiten(self.lower, white, mean)
 
     def log_determinant(self) -> Array:
         return factor.volume(self.lower)
 
     def variance(self) -> Array:
-        return factor.variance(self.lower)
+        return factor.variance(triangles.lower_part(self.lower))
 
     def factor(self) -> Array:
+        return triangles.canonical(self.lower)
+
+    def root(self) -> Array:
         return self.lower
 
     def take(self, kept: tuple[int, ...]) -> "Full":

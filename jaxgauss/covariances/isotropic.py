@@ -22,7 +22,7 @@ class Isotropic(Independent):
         return {"variance": self.scale**2}
 
     def spread(self) -> Array:
-        return jnp.broadcast_to(self.scale[..., None], (*self.scale.shape, self.size))
+        return jnp.broadcast_to(abs(self.scale)[..., None], (*self.scale.shape, self.size))
 
     def take(self, kept: tuple[int, ...]) -> "Isotropic":
         return Isotropic(self.scale, len(kept))

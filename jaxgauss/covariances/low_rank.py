@@ -35,10 +35,10 @@ class LowRank(Covariance):
         return embed_diagonal(jnp.ones_like(self.loadings[..., 0, :]))
 
     def _terms(self, x: Array, mean: Array) -> tuple[Array, Array]:
-        return low_rank.terms(self.loadings, self.scale, x, mean)
+        return low_rank.terms(self.loadings, abs(self.scale), x, mean)
 
     def whiten(self, x: Array, mean: Array) -> Array:
-        return low_rank.whiten(self.loadings, self.scale, x, mean)
+        return low_rank.whiten(self.loadings, abs(self.scale), x, mean)
 
     def sources(self, size: int) -> int:
         return size + self.loadings.shape[-1]
@@ -63,7 +63,7 @@ class LowRank(Covariance):
 
     def factor(self) -> Array:
         check_dense(self.scale.shape[-1])
-        return ridge.factor(self.loadings, self.scale, jnp.ones((), self.scale.dtype))
+        return ridge.factor(self.loadings, abs(self.scale), jnp.ones((), self.scale.dtype))
 
     def take(self, kept: tuple[int, ...]) -> "LowRank":
         return LowRank(self.scale[..., np.array(kept)], self.loadings[..., np.array(kept), :])
@@ -76,7 +76,7 @@ class LowRank(Covariance):
         prior = (
             seen.loadings,
             seen._identity(),
-            seen.scale,
+            abs(seen.scale),
             jnp.zeros_like(seen.loadings[..., 0, :]),
         )
         root, common, *_ = regression.posterior(*prior, residual)

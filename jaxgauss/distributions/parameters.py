@@ -69,16 +69,41 @@ def _matrix_faults(name: str, matrix: Array, invalid: Array) -> dict[str, Any]:
     return {_NOT_FINITE: ~finite, "is not symmetric": skew, f"is not positive {kind}": invalid}
 
 
+_bears_rounding = jax.jit(factor.bears_rounding)
+
+
+def _before_rounding(name: str, given: np.ndarray, rounded: np.ndarray) -> tuple[Array, Any]:
+    """`_factorised`, redone in float64 for the matrices that rounding would spoil.
+
+    A factor needs only half the digits of its matrix, so the working type can still hold that.
+    """
+    lower, failed = _factorised(rounded, make=_MATRICES[name])
+    spoilt = ~np.asarray(_bears_rounding(lower))
+    if not spoilt.any() or not (spoilt := spoilt & (given != rounded).any((-2, -1))).any():
+        return lower, failed
+    make = factor.of_definite if name == "cov" else factor.of_precision
+    with jax.enable_x64(), np.errstate(over="ignore"):
+        better = np.asarray(_factorised(given.astype(float), make=make)[0], rounded.dtype)
+    spoilt &= np.isfinite(better).all((-2, -1))
+    lower = np.where(spoilt[..., None, None], better, lower)
+    return jnp.asarray(lower), np.isnan(lower[..., 0, 0]).any()
+
+
 def from_matrix(name: str, mean: Any, matrix: Any) -> tuple[Array, Covariance]:
     """`name` is "cov", "precision" or "lower"."""
     # Before any conversion, which would copy a matrix that is too large.
     check_dense(min(getattr(matrix, "shape", ())[-2:], default=0))
-    mean, matrix = checks.as_floats(mean=mean, **{name: matrix})
+    given, (mean, matrix) = matrix, checks.as_floats(mean=mean, **{name: matrix})
     size = checks.square_size(name, matrix)
     if mean.ndim:
         checks.as_vector("mean", mean, size, f", and {name} has shape {matrix.shape}")
     batch = checks.batch_shape("", mean=mean.shape[:-1], **{name: matrix.shape[:-2]})
-    lower, failed = _factorised(matrix, make=_MATRICES[name])
+    given = matrix if name == "lower" else checks.as_array(name, given)
+    if isinstance(given, np.ndarray) and not np.can_cast(given.dtype, matrix.dtype):
+        with jax.ensure_compile_time_eval():
+            lower, failed = _before_rounding(name, given, np.asarray(matrix))
+    else:
+        lower, failed = _factorised(matrix, make=_MATRICES[name])
     if not checks.is_traced(mean, lower) and failed:
         checks.refuse(name, _matrix_faults(name, matrix, jnp.isnan(lower[..., 0, 0])))
     return _spread(mean, (*batch, size)), Full(deepen(lower, len(batch) + 2 - lower.ndim))

@@ -66,9 +66,15 @@ def squares(route: Route, a: Array) -> Array:
     return rules.row_sum(fenced(columns) if route.arithmetic is Arithmetic.LANES else columns)
 
 
+def _substitution(route: Route, *, triangular: bool) -> Callable[[Array, Array], Array]:
+    if route.rare and route.arithmetic is Arithmetic.LANES:
+        return lanes.solve_unblocked
+    return _METHODS[route.arithmetic].divide if triangular else _METHODS[route.arithmetic].solve
+
+
 def solve(route: Route, lower: Array, right: Array) -> Array:
     """lower⁻¹ right, for a triangle with no zero pivot."""
-    forward = _METHODS[route.arithmetic].solve
+    forward = _substitution(route, triangular=False)
     return lax.custom_linear_solve(
         partial(product, route, lower),
         right,
@@ -80,7 +86,7 @@ def solve(route: Route, lower: Array, right: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def divide(route: Route, lower: Array, right: Array) -> Array:
     """The same if `right` is lower triangular too, at a third of the cost."""
-    return _METHODS[route.arithmetic].divide(lower, right)
+    return _substitution(route, triangular=True)(lower, right)
 
 
 @divide.defjvp
@@ -102,7 +108,7 @@ def solve_transposed(route: Route, lower: Array, right: Array) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def inverse(route: Route, lower: Array) -> Array:
-    return _METHODS[route.arithmetic].divide(lower, identity(lower))
+    return _substitution(route, triangular=True)(lower, identity(lower))
 
 
 @inverse.defjvp
@@ -228,10 +234,13 @@ def root_tangent(
     return factor_tangent(route, lower, half + transpose(half))
 
 
+def dependence_share(rows: Array) -> float:
+    """What rounding can leave of a row that depends on the others, over its largest term."""
+    return rules.rounding(rows) * (1 + len(rows) ** 0.5)
+
+
 def dependence_floor(rows: Array) -> Array:
-    """What rounding can leave of each row that depends on the others."""
-    noise = rules.rounding(rows) * (1 + len(rows) ** 0.5)
-    return noise * rules.row_peak(lax.stop_gradient(rows), axis=1)
+    return dependence_share(rows) * rules.row_peak(lax.stop_gradient(rows), axis=1)
 
 
 def square_root(route: Route, rows: Array, floor: Array) -> Array:

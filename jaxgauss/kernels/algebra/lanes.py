@@ -16,6 +16,7 @@ from jaxgauss.kernels.algebra.layout import fenced, row_major
 
 take = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 put = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+gather = partial(jnp.take_along_axis, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def diagonal(a: Array) -> Array:
@@ -84,7 +85,7 @@ def cholesky(matrix: Array, check: bool) -> Array:
     return _triangle(blocks)
 
 
-def _solve_narrow(lower: Array, right: Array) -> Array:
+def solve_unblocked(lower: Array, right: Array) -> Array:
     """Twice the arithmetic of the blocked solve, in one loop that compiles far faster."""
     inverse = 1 / diagonal(lower)
 
@@ -120,7 +121,7 @@ def _solve_blocked(lower: Array, right: Array, triangular: bool) -> Array:
 
 def solve(lower: Array, right: Array) -> Array:
     if right.shape[1] <= routes.NARROW_SOLVE and len(lower) > routes.PANEL:
-        return _solve_narrow(lower, right)
+        return solve_unblocked(lower, right)
     return _solve_blocked(lower, right, triangular=False)
 
 
@@ -141,18 +142,20 @@ def triangularise(matrix: Array, floor: Array, stages: int = 4) -> Array:
         left, right = state
         kept = take(left, j)
         peak = lax.max(abs(take(kept, j)), rules.row_peak(take(right, j, 1)))
-        scale = rules.rotation_scale(peak, take(floor, j))
+        dependent = peak <= take(floor, j)
 
         def rotate(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             # Going from the last column to the first keeps the lower right block triangular.
             (kept, right), k = state, len(state[1]) - 1 - step
             cleared = take(right, k)
-            turn = rules.rotation(take(kept, j), take(cleared, j), scale)
+            turn = rules.rotation(take(kept, j), take(cleared, j), dependent)
             cosine, sine, cleared = lax.optimization_barrier((*turn, cleared))
             kept, cleared = rules.rotated(cosine[None], sine[None], kept, cleared)
             return kept, put(right, cleared, k)
 
-        kept, right = lax.fori_loop(0, len(right), rotate, (kept, right))
+        # A repair often meets a low rank, and then most rows have nothing to rotate.
+        count = jnp.where(dependent.all(), 0, len(right)) if stages == 1 else len(right)
+        kept, right = lax.fori_loop(0, count, rotate, (kept, right))
         return put(left, kept, j), right
 
     blocks, right = [], columns[lead:]

@@ -69,7 +69,7 @@ def symmetrised(entry: Array, mirror: Array, scale: Array) -> Array:
 
     A computed inverse is symmetric only to its condition number times the rounding error.
     """
-    close = abs(entry - mirror) <= float(jnp.finfo(entry.dtype).eps) ** 0.5 * scale
+    close = abs(entry - mirror) <= rounding(entry) ** 0.5 * scale
     return jnp.where(close, 0.5 * entry + 0.5 * mirror, jnp.nan)
 
 
@@ -93,17 +93,13 @@ def logarithm(a: Array) -> Array:
     return jnp.where(a == 0, -jnp.inf, jnp.log(nonzero(a)))
 
 
-def rotation_scale(peak: Array, floor: Array) -> Array:
-    """What brings a row with largest entry `peak` to 1, or 0 if the row is not above `floor`."""
-    return jnp.where(peak <= floor, 0, 1 / peak)
-
-
-def rotation(kept: Array, cleared: Array, scale: Array) -> tuple[Array, Array]:
-    """The cosine and sine that turn (kept, cleared) into (length, 0)."""
-    kept, cleared = kept * scale, cleared * scale
-    square = kept * kept + cleared * cleared
-    inverse = lax.rsqrt(square)
-    still = (square == 0) | ((cleared == 0) & (kept > 0))
+def rotation(kept: Array, cleared: Array, dependent: Array) -> tuple[Array, Array]:
+    """The cosine and sine that turn (kept, cleared) into (length, 0). A `dependent` row stays."""
+    # Without this scaling the squares could underflow, and the rotation would change lengths.
+    larger = lax.max(abs(kept), abs(cleared))
+    still = dependent | ((cleared == 0) & (kept >= 0))
+    kept, cleared = kept / larger, cleared / larger
+    inverse = lax.rsqrt(kept * kept + cleared * cleared)
     return jnp.where(still, 1, kept * inverse), jnp.where(still, 0, cleared * inverse)
 
 

@@ -69,9 +69,9 @@ def triangularise(matrix: Array, floor: Array) -> Array:
     size, width = matrix.shape[:2]
     for j in range(lead):
         peak = reduce(lax.max, map(abs, [a[j][j], *a[j][lead:]]))
-        scale = rules.rotation_scale(peak, floor[None, j : j + 1])
+        dependent = peak <= floor[None, j : j + 1]
         for k in reversed(range(lead, width)):
-            cosine, sine = rules.rotation(a[j][j], a[j][k], scale)
+            cosine, sine = rules.rotation(a[j][j], a[j][k], dependent)
             for i in [*range(j, lead), *range(k, size)]:
                 a[i][j], a[i][k] = rules.rotated(cosine, sine, a[i][j], a[i][k])
     zero = jnp.zeros_like(a[0][0])

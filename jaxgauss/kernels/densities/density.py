@@ -24,6 +24,7 @@ from jaxgauss.kernels.algebra.scalar import Entries
 from jaxgauss.kernels.densities import maps
 from jaxgauss.kernels.engine.fused import Fused, evenly
 from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.factors import semidefinite, triangles
 from jaxgauss.kernels.factors.factor import volume_entries
 from jaxgauss.kernels.routes import Route
 
@@ -51,7 +52,7 @@ def explained(distance: Array, x: Array, mean: Array) -> Array:
 
 
 def log_determinant(route: Route, lower: Array) -> Array:
-    return 2 * rules.row_sum(jnp.log(blocks.pivots(route, lower)))
+    return 2 * rules.row_sum(jnp.log(abs(blocks.pivots(route, lower))))
 
 
 def _many(*points: Array) -> bool:
@@ -132,16 +133,19 @@ def log_prob_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array]) 
 
 
 def _logpdf_entries(cov: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
-    return log_prob_entries(scalar.factorise(cov, check=True), x, mean)
+    lower = scalar.factorise(cov, check=True)
+    return jnp.where(
+        semidefinite.is_clear_by_entries(cov, lower), log_prob_entries(lower, x, mean), jnp.nan
+    )
 
 
 def _mahalanobis_entries(lower: Entries, x: Sequence[Array], mean: Sequence[Array]) -> Array:
-    least = reduce(jnp.minimum, (row[i] for i, row in enumerate(lower)))
+    least = reduce(jnp.minimum, (abs(row[i]) for i, row in enumerate(lower)))
     return jnp.where(least > 0, _distance_entries(lower, x, mean), jnp.nan)
 
 
 def _factor_and_score(route: Route, cov: Array, x: Array, mean: Array) -> Array:
-    return tile_log_prob(route, blocks.cholesky(route, cov, check=True), x, mean)
+    return tile_log_prob(route, semidefinite.factor(route, cov), x, mean)
 
 
 _score_few = jax.custom_jvp(_factor_and_score, nondiff_argnums=(0,))
@@ -151,7 +155,7 @@ _score_few = jax.custom_jvp(_factor_and_score, nondiff_argnums=(0,))
 def _score_few_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # With a = Σ⁻¹ r: d ln f = ½ aᵀ dΣ a - ½ tr(Σ⁻¹ dΣ) - aᵀ dr. The factor needs no tangent.
     (cov, x, mean), (d_cov, d_x, d_mean) = primals, tangents
-    whitener = triangle(blocks.inverse(route, blocks.cholesky(route, cov, check=True)))
+    whitener = triangle(blocks.inverse(route, semidefinite.factor(route, cov)))
     precision = outer(route, flipped(whitener))
     whitened = product(route, whitener, points_to_lanes(route, x - mean))
     pull = product(route, flipped(whitener), whitened)
@@ -160,7 +164,12 @@ def _score_few_jvp(route: Route, primals: Any, tangents: Any) -> tuple[Array, Ar
     return _score_few(route, *primals), ((slope * d_cov[:, :, None]).sum((0, 1)) - by_point).T
 
 
-def _logpdf_kernel(route: Route, cov: Array, x: Array, mean: Array) -> list[Array]:
+def _logpdf_kernel(
+    route: Route, cov: Array, x: Array, mean: Array, *, complete: bool
+) -> list[Array]:
+    if not complete:
+        lower = semidefinite.clear_factor(route, to_lanes(route, cov))
+        return [tile_log_prob(route, lower, x, mean)[..., None]]
     score = _factor_and_score if _many(x, mean) else _score_few
     return [score(route, to_lanes(route, cov), x, mean)[..., None]]
 
@@ -193,7 +202,7 @@ def _streams(size: int) -> int:
     return max(routes.MANY_POINTS, routes.LONG_DATASET * size)
 
 
-def _per_point(kernel: Any, fused: Fused, matrix: Array, x: Array, mean: Array) -> Array:
+def _per_point(run: Any, kernel: Any, fused: Fused, matrix: Array, x: Array, mean: Array) -> Array:
     size = matrix.shape[-1]
     (value,) = run(
         kernel, [matrix], [x, mean], [(1,)], size=size, streams=_streams(size), fused=fused
@@ -201,19 +210,23 @@ def _per_point(kernel: Any, fused: Fused, matrix: Array, x: Array, mean: Array) 
     return value[..., 0]
 
 
-def logpdf(x: Array, mean: Array, cov: Array) -> Array:
-    """ln N(x; mean, cov), factorising and scoring in one pass. NaN unless `cov` is definite."""
-    return _per_point(_logpdf_kernel, Fused(_logpdf_entries, cov.shape[-1] ** 3), cov, x, mean)
+def logpdf(x: Array, mean: Array, cov: Array, *, complete: bool = True) -> Array:
+    """ln N(x; mean, cov), factorising and scoring in one pass. NaN unless `cov` is definite.
+
+    If it need not be `complete`, it compiles far sooner, and is NaN unless `cov` is clearly so.
+    """
+    fused = Fused(_logpdf_entries, cov.shape[-1] ** 3, retried=complete)
+    return _per_point(partial(run, complete=complete), _logpdf_kernel, fused, cov, x, mean)
 
 
 def log_prob(lower: Array, x: Array, mean: Array) -> Array:
     fused = Fused(log_prob_entries, 4 * lower.shape[-1] ** 2)
-    return _per_point(_log_prob_kernel, fused, lower, x, mean)
+    return _per_point(triangles.run, _log_prob_kernel, fused, lower, x, mean)
 
 
 def distance(lower: Array, x: Array, mean: Array) -> Array:
     fused = Fused(_mahalanobis_entries, 4 * lower.shape[-1] ** 2)
-    return _per_point(_distance_kernel, fused, lower, x, mean)
+    return _per_point(triangles.run, _distance_kernel, fused, lower, x, mean)
 
 
 def _total_kernel(route: Route, lower: Array, columns: Array) -> list[Array]:
@@ -230,4 +243,6 @@ def whiten(lower: Array, x: Array, mean: Array) -> Array:
     size = lower.shape[-1]
     # A library product would store all the residuals first.
     streams = _streams(size) if size < routes.SCALAR_POINT_SIZE else math.inf
-    return run(_whiten_kernel, [lower], [x, mean], [(size,)], size=size, streams=streams)[0]
+    return triangles.run(_whiten_kernel, [lower], [x, mean], [(size,)], size=size, streams=streams)[
+        0
+    ]

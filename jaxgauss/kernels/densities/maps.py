@@ -11,6 +11,7 @@ from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.algebra.layout import fenced, points_from_lanes, points_to_lanes, to_lanes
 from jaxgauss.kernels.algebra.products import matmul, product
 from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.factors import triangles
 from jaxgauss.kernels.routes import Route
 
 
@@ -43,6 +44,14 @@ def affine(matrix: Array, x: Array, offset: Array) -> Array:
     """matrix x + offset, with no copy of a shared matrix."""
     shape = matrix.shape[-2:]
     return run(_affine_kernel, [matrix], [x, offset], [shape[:1]], size=max(shape), streams=0)[0]
+
+
+def unwhiten(stored: Array, white: Array, mean: Array) -> Array:
+    """`affine`, for a factor."""
+    size = stored.shape[-1]
+    return triangles.run(_affine_kernel, [stored], [white, mean], [(size,)], size=size, streams=0)[
+        0
+    ]
 
 
 def times(matrix: Array, x: Array) -> Array:

@@ -1,74 +1,97 @@
-"""The density of a Gaussian that may be singular, on the affine subspace that holds its mass."""
+"""A Gaussian that may be singular, on the affine subspace that holds its mass.
+
+The coordinates are first put in an order in which the free ones fix the rest with small
+coefficients. So no answer depends on the order in which they came.
+"""
+
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
 from jaxgauss.kernels.algebra.products import matmul
 from jaxgauss.kernels.densities import density, maps
-from jaxgauss.kernels.factors import factor
-from jaxgauss.kernels.moments.scatter import row_factor
+from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.factors import dependence, factor, roots
+from jaxgauss.kernels.factors.roots import Stack
+from jaxgauss.kernels.routes import Route
 
 
-def off_support(departure: Array, x: Array, mean: Array, terms: Array | float) -> Array:
+def off_support(departure: Array, size: Array, spread: Array | float) -> Array:
     """Whether a fixed coordinate's `departure` from what the others imply is more than rounding.
 
-    That is the rounding of x and the mean, or half the digits of the `terms` that imply it.
+    That is the rounding of numbers of this `size`, or half the digits of the `spread` that the
+    others give it, since a covariance holds its root to no more.
     """
     noise = rules.rounding(departure)
-    return abs(departure) > 4 * noise * (abs(x) + abs(mean)) + noise**0.5 * terms
+    return abs(departure) > 4 * noise * size + noise**0.5 * spread
 
 
-def restricted(
-    value: Array, fixed: Array, x: Array, mean: Array, terms: Array, departure: Array
-) -> Array:
+def restricted(value: Array, fixed: Array, x: Array, departed: Array) -> Array:
     """`value`, which scored each `fixed` coordinate as a standard normal at 0, on the support."""
-    outside = ((fixed & off_support(departure, x, mean, terms)) | jnp.isinf(x)).any(-1)
+    outside = ((fixed & departed) | jnp.isinf(x)).any(-1)
     value = value + density.HALF_LOG_TWO_PI * fixed.sum(-1).astype(x.dtype)
     return jnp.where(outside & ~jnp.isnan(x).any(-1), -jnp.inf, value)
 
 
-def log_prob(lower: Array, x: Array, mean: Array) -> Array:
-    """With the pseudo-determinant, det(LᵀL) over the columns of L that are not zero."""
+def _reorder_kernel(route: Route, lower: Array) -> list[Array]:
+    lower = to_lanes(route, lower)
+    order = dependence.free_first(route, lower)
+    lower = dependence.reordered(route, lower, order, dependence.is_singular(route, lower))
+    return [from_lanes(route, a) for a in (lower, order[None].astype(lower.dtype))]
+
+
+def _reordered(lower: Array, *points: Array) -> tuple[Any, ...]:
+    """Which coordinates are fixed, the factor, its zero columns made unit ones, and the points."""
     size = lower.shape[-1]
-    fixed = lower.diagonal(0, -2, -1) == 0
-    unit = _unit_columns(lower)
-    white = density.whiten(lower + unit, x, mean)
-    free = jnp.where(fixed, 0, white)
-    root = row_factor(jnp.concatenate([lower, unit], axis=-2), definite=True)
-    # Without a zero pivot the factor's own pivots are the more accurate.
-    pivots = jnp.where(
-        fixed.any(-1, keepdims=True), *(a.diagonal(0, -2, -1) for a in (root, lower))
+    lower, order = run(_reorder_kernel, [lower], [], [(size, size), (1, size)], size=size)
+    order, fixed = (
+        lax.stop_gradient(order[..., 0, :]).astype(jnp.int32),
+        lower.diagonal(0, -2, -1) == 0,
     )
-    volume = 2 * rules.logarithm(pivots).sum(-1)
-    value = density.normal_log_density((free**2).sum(-1), volume, size)
-    return restricted(value, fixed, x, mean, maps.times(abs(lower), abs(free)), white)
-
-
-def distance(lower: Array, x: Array, mean: Array) -> Array:
-    """Under the pseudo-inverse: the least |u|² among the u that bring L u closest to x - mean."""
-    fixed = lower.diagonal(0, -2, -1) == 0
-    unit = _unit_columns(lower)
-    # The fixed rows of (L + unit)⁻¹ span the directions that are normal to the support.
-    normals = jnp.where(fixed[..., None], factor.inverse(lower + unit), 0)
-    root = row_factor(normals.mT, definite=True)
-    basis = matmul(factor.inverse(root + (_identity(lower) - unit)), normals)
-    residual = x - mean
-    residual = jnp.where(
-        fixed.any(-1, keepdims=True),
-        residual - maps.times(basis.mT, maps.times(basis, residual)),
-        residual,
-    )
-    white = density.whiten(lower + unit, residual, jnp.zeros_like(mean))
-    return density.overflowed(
-        (jnp.where(fixed, 0, white) ** 2).sum(-1), abs(x - mean).sum(-1) + 0 * lower[..., -1, -1]
-    )
+    unit = jnp.where(fixed[..., None], _identity(lower), 0)
+    return fixed, lower, unit, *(jnp.take_along_axis(a, order, -1, mode="clip") for a in points)
 
 
 def _identity(lower: Array) -> Array:
     return jnp.eye(lower.shape[-1], dtype=lower.dtype)[(None,) * (lower.ndim - 2)]
 
 
-def _unit_columns(lower: Array) -> Array:
-    """The identity's columns in the places of the factor's zero columns."""
-    return jnp.where(lower.diagonal(0, -2, -1)[..., None] == 0, _identity(lower), 0)
+def _independent_stack(route: Route, rows: Array, head: Array) -> Stack:
+    head = to_lanes(route, head)[0]
+    return Stack(head, to_lanes(route, rows), jnp.zeros_like(head))
+
+
+def _gram_factor(rows: Array, zero: Array) -> Array:
+    """The factor of `rows` `rows`ᵀ for independent rows, with a pivot of 1 for each `zero` one."""
+    head = zero[..., None, :].astype(rows.dtype)
+    return roots.of_batch(_independent_stack, [rows, head], rows.shape[-2])
+
+
+def log_prob(lower: Array, x: Array, mean: Array) -> Array:
+    """With the pseudo-determinant, det(LᵀL) over the columns of L that are not zero."""
+    fixed, lower, unit, x, mean = _reordered(lower, x, mean)
+    white = density.whiten(lower + unit, x, mean)
+    distance = (jnp.where(fixed, 0, white) ** 2).sum(-1)
+    # Without a zero pivot the factor's own pivots are the more accurate.
+    pivots = (a.diagonal(0, -2, -1) for a in (_gram_factor(lower.mT, fixed), lower))
+    volume = 2 * rules.logarithm(jnp.where(fixed.any(-1, keepdims=True), *pivots)).sum(-1)
+    value = density.normal_log_density(distance, volume, lower.shape[-1])
+    lower, x, mean, distance = lax.stop_gradient((lower, x, mean, distance))
+    size = maps.times(abs(factor.inverse(lower + unit)), abs(x) + abs(mean))
+    spread = abs(lower).max(-1) * jnp.sqrt(distance)[..., None]
+    return restricted(value, fixed, x, off_support(white, size, spread))
+
+
+def distance(lower: Array, x: Array, mean: Array) -> Array:
+    """Under the pseudo-inverse: the distance of the point of the support that is nearest to x."""
+    fixed, lower, unit, residual = _reordered(lower, x - mean)
+    # The fixed rows of (L + unit)⁻¹ span the directions that are normal to the support.
+    normals = jnp.where(fixed[..., None], factor.inverse(lower + unit), 0)
+    normals = matmul(factor.inverse(_gram_factor(normals, ~fixed)), normals)
+    nearest = residual - maps.times(normals.mT, maps.times(normals, residual))
+    white = density.whiten(lower + unit, nearest, jnp.zeros_like(mean))
+    magnitude = abs(residual).sum(-1) + 0 * lower[..., -1, -1]
+    return density.overflowed((jnp.where(fixed, 0, white) ** 2).sum(-1), magnitude)

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import blocks, rules
+from jaxgauss.kernels.algebra import blocks, lanes, rules
 from jaxgauss.kernels.algebra.layout import fenced, points_to_lanes, to_lanes
+from jaxgauss.kernels.algebra.products import product
+from jaxgauss.kernels.algebra.repair import where_needed
 from jaxgauss.kernels.densities.support import off_support
 from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.factors import dependence, triangles
 from jaxgauss.kernels.routes import Route
 
 
@@ -43,46 +46,71 @@ def _independent_kernel(
     spread = excess(rules.nonzero(a), rules.nonzero(b))
     spread = jnp.where((a == 0) | fixed, infinite(0 * (a + b), (a == 0) != fixed), spread)
     moved = (gap * jnp.where(fixed, 0, 1 / rules.nonzero(b))) ** 2
-    moved = infinite(moved, fixed & off_support(gap, mean_a, mean_b, 0))
+    moved = infinite(moved, fixed & off_support(gap, abs(mean_a) + abs(mean_b), 0))
     repeats = gap.shape[-1] // spread.shape[-1]
     return [0.5 * (repeats * spread.sum(-1, keepdims=True) + moved.sum(-1, keepdims=True))]
 
 
 def independent(a: Array, b: Array, mean_a: Array, mean_b: Array) -> Array:
     """For standard deviations `a` and `b`, (..., p) or (..., 1) if all p are alike."""
-    spreads = [a[..., None, :], b[..., None, :]]
+    spreads = [abs(a)[..., None, :], abs(b)[..., None, :]]
     return run(_independent_kernel, spreads, [mean_a, mean_b], [(1,)], size=1)[0][..., 0]
 
 
-def _kernel(route: Route, a: Array, b: Array, mean_a: Array, mean_b: Array) -> list[Array]:
-    size, a, b = a.shape[-1], to_lanes(route, a), to_lanes(route, b)
+def _of_factors(route: Route, a: Array, b: Array, gap: Array) -> tuple[Array, Array, Array]:
+    """The divergence (n, lanes) if the supports agree, with M - I and the whitened `gap`."""
     pivots_a, pivots_b = blocks.pivots(route, a), blocks.pivots(route, b)
     # A zero pivot of b counts as 1, and its row is left out of the squares.
-    unit = blocks.with_unit_pivots(b)
+    unit, fixed = blocks.with_unit_pivots(b), pivots_b == 0
     # Solving for M - I keeps the digits of a small difference.
-    change = blocks.divide(route, unit, a - b)
-    gap = blocks.solve(route, unit, points_to_lanes(route, mean_a - mean_b))
-    fixed = pivots_b == 0
-    free = jnp.where(fixed[:, None], 0, gap)
-    counted = np.tri(size, k=-1, dtype=bool)[..., None] & ~fixed[:, None]
+    change, gap = blocks.divide(route, unit, a - b), blocks.solve(route, unit, gap)
+    counted = np.tri(len(a), k=-1, dtype=bool)[..., None] & ~fixed[:, None]
     squares = blocks.squares(route, jnp.where(counted, change, 0))
     own = rules.row_sum(excess(rules.nonzero(pivots_a), rules.nonzero(pivots_b)))
-    value = fenced((own + squares)[None] + rules.row_sum(free**2))
+    distance = rules.row_sum(jnp.where(fixed[:, None], 0, gap) ** 2)
+    return 0.5 * fenced((own + squares)[None] + distance), change, gap
 
-    def supports_differ() -> Array:
-        # Equal supports have their zero pivots in the same rows, and nothing is left in those rows.
-        peak = abs(b).max(1)
-        turned = abs(change).max(1) > rules.rounding(b) ** 0.5 * peak
-        terms = peak[:, None] * abs(free).max(0, keepdims=True)
-        moved = off_support(gap, mean_a.T, mean_b.T, terms)
-        unlike = ((pivots_a == 0) != fixed) | (fixed & turned)
-        return (unlike[:, None] | (fixed[:, None] & moved)).any(0)
 
-    singular = (fixed | (pivots_a == 0)).any()
-    apart = lax.cond(singular, supports_differ, lambda: jnp.zeros(value.shape, bool))
-    return [infinite(0.5 * value, apart).T[..., None]]
+def _on_support(route: Route, a: Array, b: Array, gap: Array, size: Array) -> Array:
+    """For Gaussians that may be singular, whose means have this `size`."""
+    order, moved = dependence.free_first(route, b), dependence.is_singular(route, b)
+    a, b = lax.map(
+        lambda lower: dependence.reordered(route, lower, order, moved), jnp.stack([a, b])
+    )
+    gap, size = (lanes.gather(part, order[:, None], 0) for part in (gap, size))
+    value, *departures = _of_factors(route, a, b, gap)
+    # Equal supports have their zero pivots in the same rows, and nothing is left in those rows.
+    a, b, size, (change, gap) = lax.stop_gradient((a, b, size, departures))
+    fixed, whitener = (
+        blocks.pivots(route, b) == 0,
+        blocks.inverse(route, blocks.with_unit_pivots(b)),
+    )
+    size = product(route, abs(whitener), jnp.concatenate([abs(b).max(1, keepdims=True), size], 1))
+    turned = off_support(abs(change).max(1), size[:, 0], abs(a).max(1))
+    unlike = ((blocks.pivots(route, a) == 0) != fixed) | (fixed & turned)
+    reach = abs(jnp.where(fixed[:, None], 0, gap)).max(0, keepdims=True)
+    moved = off_support(gap, size[:, 1:], abs(b).max(1, keepdims=True) * reach)
+    return infinite(value, (unlike[:, None] | (fixed[:, None] & moved)).any(0))
+
+
+def _positive(route: Route, lower: Array) -> Array:
+    return jnp.where(blocks.pivots(route, lower)[None] < 0, -lower, lower)
+
+
+def _kernel(route: Route, a: Array, b: Array, mean_a: Array, mean_b: Array) -> list[Array]:
+    a, b = (_positive(route, to_lanes(route, lower)) for lower in (a, b))
+    gap = points_to_lanes(route, mean_a - mean_b)
+
+    def on_support() -> Array:
+        size = points_to_lanes(route, abs(mean_a) + abs(mean_b))
+        return _on_support(route.for_repairs(), a, b, gap, size)
+
+    singular = (dependence.is_singular(route, a) | dependence.is_singular(route, b))[None]
+    value = where_needed(route, singular, on_support, _of_factors(route, a, b, gap)[0], heavy=True)
+    return [value.T[..., None]]
 
 
 def full(a: Array, b: Array, mean_a: Array, mean_b: Array) -> Array:
-    """For canonical factors `a` and `b`, (..., p, p)."""
-    return run(_kernel, [a, b], [mean_a, mean_b], [(1,)], size=a.shape[-1])[0][..., 0]
+    """For stored factors `a` and `b`, (..., p, p)."""
+    options = {"size": a.shape[-1], "factors": (0, 1)}
+    return triangles.run(_kernel, [a, b], [mean_a, mean_b], [(1,)], **options)[0][..., 0]

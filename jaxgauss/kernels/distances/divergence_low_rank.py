@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import rules
+from jaxgauss.kernels.algebra import blocks, rules
 from jaxgauss.kernels.algebra.products import matmul
 from jaxgauss.kernels.distances.divergence import excess, infinite, off_support
 from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.factors import dependence
 from jaxgauss.kernels.routes import Route
 
 
@@ -109,19 +110,47 @@ def _noisy(
     return [value - lax.stop_gradient(jnp.minimum(value, 0)), distances]
 
 
+def _fixed(
+    route: Route, a: Array, b: Array, wide_a: Array, wide_b: Array, gap: Array, size: Array
+) -> tuple[Array, Array]:
+    """The coordinates without noise that others like them fix under b, and whether a disagrees."""
+    exact, rank = (a == 0) & (b == 0), wide_b.shape[2]
+    rows = jnp.moveaxis(jnp.where(exact, wide_b, 0), 0, -1)
+    found = dependence.basis(rows, blocks.dependence_floor(rows))
+    # The chosen rows of the root are a triangle, with ones put in for the steps not taken.
+    pick = (found.when.T[:, None] == jnp.arange(rank, dtype=jnp.int32)[None, :, None]).astype(
+        a.dtype
+    )
+    root = jnp.moveaxis(found.root, -1, 0)
+    lower = matmul(pick, root) + _eye(root) * (1 - pick.sum(2, keepdims=True))
+    weights = _each(route, partial(lax.linalg.triangular_solve, lower=True), lower, root)
+    fixed = exact & ~found.chosen.T[..., None]
+
+    def departure(values: Array) -> Array:
+        return values - matmul(weights, matmul(pick, values))
+
+    peak_a, peak_b = (abs(wide).max(2, keepdims=True) for wide in (wide_a, wide_b))
+    turned = off_support(abs(departure(wide_a)).max(2, keepdims=True), 0 * peak_a, peak_a)
+    reach = abs(matmul(pick, gap / rules.nonzero(peak_b))).max(1, keepdims=True)
+    size = size + matmul(abs(weights), matmul(pick, size))
+    return fixed, (fixed & (turned | off_support(departure(gap), size, peak_b * reach))).any(1)
+
+
 def _kernel(
     route: Route, a: Array, b: Array, wide_a: Array, wide_b: Array, mean_a: Array, mean_b: Array
 ) -> list[Array]:
     size, count = a.shape[1], 2 * wide_a.shape[2]
     gap = (mean_a - mean_b).mT
     spoilt = 0 * (a + b).sum(1) + 0 * gap.sum(1)
-    # A coordinate that is constant under both counts only if the constants differ.
-    fixed_a, fixed_b = (
-        (s == 0) & (w == 0).all(2, keepdims=True) for s, w in ((a, wide_a), (b, wide_b))
+    # A coordinate that others fix under both, or a constant, counts only if they fix it unalike.
+    operands = lax.stop_gradient((a, b, wide_a, wide_b, gap, (abs(mean_a) + abs(mean_b)).mT))
+    fixed, apart = lax.cond(
+        ((a == 0) & (b == 0)).any(),
+        lambda: _fixed(route, *operands),
+        lambda: (jnp.zeros(a.shape, bool), jnp.zeros(spoilt.shape, bool)),
     )
-    moved = fixed_b & off_support(gap, mean_a.mT, mean_b.mT, 0)
-    apart = ((fixed_a != fixed_b) | moved).any(1)
-    a, b, gap = jnp.where(fixed_a, 1, a), jnp.where(fixed_b, 1, b), jnp.where(fixed_b, 0, gap)
+    a, b = (jnp.where(fixed, 1, scale) for scale in (a, b))
+    wide_a, wide_b, gap = (jnp.where(fixed, 0, part) for part in (wide_a, wide_b, gap))
 
     # Leverages add up to at most r. So once the 2r largest have been dealt with densely, by the
     # chain rule, no coordinate is left whose noise is too small to divide by.
@@ -151,9 +180,8 @@ def _kernel(
     )
     shared = first + second + distances[:, :count].sum(1)
     value = 0.5 * (shared[:, None] + (solved[..., count:] ** 2).sum(1) + distances[:, count:])
-    # Whether two such supports coincide is beyond this method.
-    value = jnp.where((singular_a & singular_b)[:, None], jnp.nan, value)
-    value = infinite(value, apart | (singular_a != singular_b)[:, None])
+    # What still makes one of them singular involves a coordinate that has noise under the other.
+    value = infinite(value, apart | (singular_a | singular_b)[:, None])
     return [(value + spoilt)[..., None]]
 
 
@@ -166,5 +194,5 @@ def divergence(
         jnp.pad(w, [(0, 0)] * (w.ndim - 1) + [(0, rank - w.shape[-1])])
         for w in (loadings_a, loadings_b)
     )
-    matrices = [a[..., None], b[..., None], *padded]
+    matrices = [abs(a)[..., None], abs(b)[..., None], *padded]
     return run(_kernel, matrices, [mean_a, mean_b], [(1,)], size=rank)[0][..., 0]

@@ -84,5 +84,5 @@ def _independent_kernel(route: Route, a: Array, b: Array) -> list[Array]:
 
 def squared_gap(a: Array, b: Array) -> Array:
     """Σ (a - b)², which is the same for standard deviations (..., p)."""
-    spreads = [a[..., None, :], b[..., None, :]]
+    spreads = [abs(a)[..., None, :], abs(b)[..., None, :]]
     return run(_independent_kernel, spreads, [], [(1, 1)], size=1)[0][..., 0, 0]

@@ -20,6 +20,8 @@ class Fused:
     """Takes nested lists of entries, each a vector over the problems."""
     steps: int
     """How long its code is, on the scale of `routes.FUSED_STEPS`."""
+    retried: bool = False
+    """Whether the problems for which it gives NaN then go to the kernel itself."""
 
     def over(self, platform: str, operands: Sequence[Array]) -> Array:
         """(problems,), from operands (problems, r, c) and (problems, k)."""

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra.layout import fenced, row_major
+from jaxgauss.kernels.algebra.repair import repaired
 from jaxgauss.kernels.engine.fused import Fused
 from jaxgauss.kernels.routes import Arithmetic
 
@@ -77,7 +78,10 @@ def feed(call: Call, platform: str, *operands: Array) -> list[Array]:
     if call.fused and single and math.prod(batch) and routes.fuses(call.fused.steps, platform):
         flat = [jnp.broadcast_to(a, batch + a.shape[len(batch) :]) for a in operands]
         flat = [a.reshape(-1, *a.shape[len(batch) :]) for a in flat]
-        return [call.fused.over(platform, flat).reshape(call.shapes_for(batch)[0])]
+        value = call.fused.over(platform, flat)
+        if call.fused.retried:
+            value = repaired(value, jnp.isnan(value), partial(_unfused, call, platform), flat, 0)
+        return [value.reshape(call.shapes_for(batch)[0])]
     axes = [axis for axis, point in enumerate(call.point_axes) if not point and batch[axis] != 1]
     if any(batch[axis] == 0 for axis in axes):
         return [jnp.zeros(shape, operands[0].dtype) for shape in call.result_shapes(operands)]
@@ -85,6 +89,11 @@ def feed(call: Call, platform: str, *operands: Array) -> list[Array]:
         return _tiled(call, platform, batch, axes[0], [(a, None) for a in operands])
     merged = partial(_tiled, replace(call, point_axes=(True, False, True)), platform)
     return _merged(call, axes, merged, operands)
+
+
+def _unfused(call: Call, platform: str, *operands: Array) -> Array:
+    flat, batch = replace(call, point_axes=(False,)), operands[0].shape[:1]
+    return _tiled(flat, platform, batch, 0, [(a, None) for a in operands])[0].ravel()
 
 
 def _tiled(

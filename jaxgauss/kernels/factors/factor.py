@@ -14,67 +14,47 @@ from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import blocks, lanes, rules
 from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
 from jaxgauss.kernels.algebra.products import flipped, outer, product, triangle
-from jaxgauss.kernels.algebra.repair import repaired
 from jaxgauss.kernels.algebra.scalar import Entries
 from jaxgauss.kernels.engine.fused import Fused
 from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.factors import semidefinite, triangles
 from jaxgauss.kernels.routes import Route
 
 
-def pivoted_columns(matrix: Array) -> tuple[Array, Array]:
-    """A square root, not triangular, of a matrix that may be singular, and whether it fits.
-
-    Eliminating in the given order magnifies rounding until a singular matrix looks indefinite.
-    Taking the largest remaining share of variance first does not.
-    """
-    spread = lax.sqrt(lanes.diagonal(matrix))
-    scale = spread[:, None] * spread[None]
-    matrix = rules.symmetrised(matrix, blocks.transpose(matrix), scale)
-    noise = rules.rounding(matrix) * len(matrix) ** 0.5
-
-    def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
-        shares = lanes.diagonal(rest)
-        row = jnp.take_along_axis(rest, shares.argmax(0)[None, None], axis=0)[0]
-        pivot = shares.max(0, keepdims=True)
-        row = jnp.where(pivot > noise, row * lax.rsqrt(pivot), 0)
-        return rest - row[:, None] * row[None], row
-
-    correlation = jnp.where(matrix == 0, 0, matrix / scale)
-    rest, columns = lax.scan(eliminate, correlation, length=len(matrix))
-    fits = (abs(rest) <= 16 * noise).all((0, 1), keepdims=True)
-    return blocks.transpose(columns) * spread[:, None], fits
-
-
-def _pivoted(route: Route, matrix: Array) -> Array:
-    rows, fits = pivoted_columns(matrix)
-    lower = blocks.square_root(route.for_repairs(), rows, 2 * blocks.dependence_floor(rows))
-    return jnp.where(fits, lower, jnp.nan)
-
-
-def _semidefinite(route: Route, matrix: Array) -> Array:
-    lower = blocks.cholesky(route, matrix, check=True)
-    # Closer to singular than this, a pivot that should be zero can pass for a real one.
-    clear = blocks.kept_digits(route, lower, lanes.diagonal(matrix), 0.01 / rules.rounding(lower))
-    return repaired(lower, ~clear, partial(_pivoted, route), (matrix,), axis=-1)
-
-
 def _of_covariance(route: Route, cov: Array) -> Array:
-    return from_lanes(route, _semidefinite(route, to_lanes(route, cov)))
+    return from_lanes(route, semidefinite.factor(route, to_lanes(route, cov)))
 
 
 def _of_precision(route: Route, precision: Array) -> Array:
     # Factorising in reverse order gives Λ = U Uᵀ with U upper triangular, so U⁻ᵀ is the factor.
-    mirrored = blocks.cholesky(route, to_lanes(route, precision)[::-1, ::-1], check=True)
-    lower = blocks.mirrored(blocks.inverse(route, mirrored))
-    return from_lanes(route, lower + 0 * mirrored[-1:, -1:])
+    precision = to_lanes(route, precision)[::-1, ::-1]
+    inverse = blocks.inverse(route, blocks.cholesky(route, precision, check=True))
+    # The largest variance comes from the smallest eigenvalue, which must be more than rounding.
+    lost = rules.row_sum(inverse**2 * lanes.diagonal(precision)[None], axis=1)
+    definite = rules.every_row(lost < 0.5 / rules.rounding(lost))
+    return from_lanes(route, jnp.where(definite[None, None], blocks.mirrored(inverse), jnp.nan))
+
+
+def _of_definite(route: Route, cov: Array) -> Array:
+    return from_lanes(route, semidefinite.clear_factor(route, to_lanes(route, cov)))
+
+
+def _clear_kernel(route: Route, lower: Array) -> list[Array]:
+    lower = to_lanes(route, lower)
+    clear = semidefinite.is_clear(route, lower, rules.row_sum(lower**2, axis=1))
+    return [clear.astype(lower.dtype)[:, None, None]]
+
+
+def bears_rounding(lower: Array) -> Array:
+    """Whether rounding the matrix from which `lower` came hardly changes a log-density."""
+    return run(_clear_kernel, [lower], [], [(1, 1)], size=lower.shape[-1])[0][..., 0, 0] != 0
 
 
 def _of_triangle(route: Route, given: Array) -> Array:
     below = jnp.tri(given.shape[-1], dtype=bool)[None]
     valid = jnp.where(below, jnp.isfinite(given), given == 0).all((1, 2), keepdims=True)
-    pivots = lax.stop_gradient(given).diagonal(0, 1, 2)[:, None]
-    lower = jnp.where(below, given, 0) * jnp.where(pivots < 0, -1, 1).astype(given.dtype)
-    stray = ((pivots == 0) & (lower != 0)).any((1, 2), keepdims=True)
+    lower = jnp.where(below, given, 0) * triangles.signs(given)[:, None]
+    stray = ((given.diagonal(0, 1, 2)[:, None] == 0) & (lower != 0)).any((1, 2), keepdims=True)
 
     def rotate(lower: Array) -> Array:
         rows = to_lanes(route, lower)
@@ -110,7 +90,7 @@ def _square_kernel(route: Route, matrix: Array, *, function: Any) -> list[Array]
     return [function(route, matrix)]
 
 
-def _square(function: Any, matrix: Array, **options: Any) -> Array:
+def _square(function: Any, matrix: Array, run: Any = run, **options: Any) -> Array:
     shape = matrix.shape[-2:]
     options |= {"size": shape[0], "function": function}
     return run(_square_kernel, [matrix], [], [shape], **options)[0]
@@ -129,9 +109,11 @@ def _of_precision_rule(route: Route, results: Any, _: Any, moved: Any, **__: Any
 
 of_covariance = partial(_square, _of_covariance, tangent=_of_covariance_rule)
 of_precision = partial(_square, _of_precision, tangent=_of_precision_rule)
+of_definite = partial(_square, _of_definite)
+"""`of_covariance` for a matrix that is clearly definite. Any other ends in NaN."""
 of_triangle = partial(_square, _of_triangle)
-covariance = partial(_square, _covariance, tangent=_covariance_rule, streams=0)
-precision = partial(_square, _precision)
+covariance = partial(_square, _covariance, run=triangles.run, tangent=_covariance_rule, streams=0)
+precision = partial(_square, _precision, run=triangles.run)
 inverse = partial(_square, _inverse)
 
 
@@ -143,11 +125,11 @@ def variance(root: Array) -> Array:
 
 
 def volume_entries(lower: Entries) -> Array:
-    return 2 * rules.total(jnp.log(row[i]) for i, row in enumerate(lower))
+    return 2 * rules.total(jnp.log(abs(row[i])) for i, row in enumerate(lower))
 
 
 def _volume_kernel(route: Route, lower: Array) -> list[Array]:
-    return [2 * jnp.log(lower.diagonal(0, 1, 2)).sum(1)[:, None, None]]
+    return [2 * jnp.log(abs(lower.diagonal(0, 1, 2))).sum(1)[:, None, None]]
 
 
 def _volume_rule(route: Route, _: Any, lower: Any, moved: Any) -> list[Array]:

@@ -12,8 +12,9 @@ from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import blocks, rules
 from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
 from jaxgauss.kernels.algebra.products import outer, triangle
-from jaxgauss.kernels.algebra.repair import repaired
-from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.algebra.repair import repaired, where_needed
+from jaxgauss.kernels.factors import dependence, triangles
+from jaxgauss.kernels.factors.dependence import Source
 from jaxgauss.kernels.routes import Arithmetic, Route
 
 
@@ -25,6 +26,8 @@ class Stack(NamedTuple):
     rows: Array
     floor: Array
     """As for `blocks.triangularise`."""
+    source: Source | None = None
+    """If M is the image of a factor."""
 
 
 Stacker = Callable[..., Stack]
@@ -32,17 +35,22 @@ Stacker = Callable[..., Stack]
 
 
 def _rotated(route: Route, stack: Stack) -> Array:
-    head, rows, floor = stack
-    if head is None:
-        return blocks.square_root(route, rows, floor)
+    head, rows, floor, source = stack
+    head = jnp.zeros_like(floor) if head is None else head
     head = blocks.on_diagonal(head) if head.ndim == 2 else head
-    return blocks.triangularise(route, jnp.concatenate([head, rows], axis=1), floor)
+    matrix = jnp.concatenate([head, rows], axis=1)
+    lower = blocks.triangularise(route, matrix, floor)
+    if source is None:
+        return lower
+    doubtful = dependence.may_lack_rank(route, lower, floor, blocks.pivots(route, head), source)
+    again = partial(dependence.with_rank_kept, route.for_repairs(), lower, matrix, source)
+    return where_needed(route, doubtful[None, None], again, lower, heavy=True)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def factor(route: Route, stack: Stack) -> Array:
     """The canonical factor."""
-    head, rows, floor = stack
+    head, rows, floor, _ = stack
     if len(rows) < routes.SQUARED_SIZE or route.arithmetic is Arithmetic.SCALAR:
         return _rotated(route, stack)
     square = outer(route, rows)
@@ -77,8 +85,17 @@ def _rule(
     return [from_lanes(route, _tangent(route, to_lanes(route, *results), *stacks))]
 
 
-def of_batch(stacker: Stacker, matrices: Sequence[Array], count: int, **options: Any) -> Array:
-    """`factor` for a whole batch. The stack has `count` rows, and `stacker` takes the `options`."""
+def of_batch(
+    stacker: Stacker,
+    matrices: Sequence[Array],
+    count: int,
+    factors: tuple[int, ...] = (),
+    **options: Any,
+) -> Array:
+    """`factor` for a whole batch. The stack has `count` rows, and `stacker` takes the `options`.
+
+    `factors` is as for `triangles.run`.
+    """
     size = max(max(a.shape[-2:]) for a in matrices)
     options |= {"size": size, "tangent": _rule, "stacker": stacker}
-    return run(_kernel, matrices, [], [(count, count)], **options)[0]
+    return triangles.run(_kernel, matrices, [], [(count, count)], factors=factors, **options)[0]

@@ -44,10 +44,3 @@ def triangle(route: Route, columns: Array) -> Array:
 
     rows = lax.scan(project, columns / rules.nonzero(peak), jnp.arange(size))[1]
     return jnp.triu(jnp.moveaxis(rows, 0, -2)) * peak.mT
-
-
-def ranked(route: Route, rows: Array, rank: Array) -> Array:
-    """The canonical factor of `rows` `rows`ᵀ, known to have at most `rank` in each lane."""
-    lower = blocks.square_root(route, rows, 4 * blocks.dependence_floor(rows))
-    found = jnp.cumsum(blocks.pivots(route, lower) != 0, axis=0, dtype=rank.dtype)
-    return jnp.where((found > rank[None])[None], 0, lower)

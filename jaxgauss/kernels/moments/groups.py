@@ -17,7 +17,7 @@ from jaxgauss.kernels.algebra.products import product
 from jaxgauss.kernels.engine import shards
 from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.engine.spans import fold
-from jaxgauss.kernels.factors import factor
+from jaxgauss.kernels.factors import dependence, factor, semidefinite
 from jaxgauss.kernels.moments import gram
 from jaxgauss.kernels.moments.rows import packed_index
 from jaxgauss.kernels.moments.scatter import Scatter
@@ -134,9 +134,9 @@ def _precondition_kernel(route: Route, raw: Array) -> list[Array]:
 
 
 def _refine_kernel(route: Route, first: Array, white: Array, rank: Array) -> list[Array]:
-    second, _ = factor.pivoted_columns(to_lanes(route, white))
+    second = semidefinite.pivoted_root(route.for_repairs(), to_lanes(route, white))[0]
     rows = product(route, to_lanes(route, first), second)
-    return [from_lanes(route, gram.ranked(route, rows, rank[:, 0, 0]))]
+    return [from_lanes(route, dependence.ranked(route, rows, rank[:, 0, 0]))]
 
 
 def _factor(

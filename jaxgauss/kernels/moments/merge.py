@@ -7,6 +7,7 @@ from jaxgauss.kernels.algebra import blocks
 from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
 from jaxgauss.kernels.algebra.products import flipped, product
 from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.factors import dependence
 from jaxgauss.kernels.routes import Route
 
 
@@ -20,7 +21,7 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 def _kernel(route: Route, *matrices: Array) -> list[Array]:
     lower, error, columns = (to_lanes(route, a) for a in matrices)
     rows = jnp.concatenate([lower, columns], axis=1)
-    rotated = blocks.triangularise(route, rows, 4 * blocks.dependence_floor(rows))
+    rotated = dependence.widened(route, rows)
     # One Newton step on T Tᵀ = L Lᵀ + V Vᵀ. For a small V, L - T is exact and so is the step.
     new, old, error, columns = lax.stop_gradient((rotated, lower, error, columns))
     whitener = blocks.inverse(route, blocks.with_unit_pivots(new))

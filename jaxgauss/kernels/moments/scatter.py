@@ -16,6 +16,7 @@ from jaxgauss.kernels.algebra.layout import fenced, from_lanes, to_lanes, transp
 from jaxgauss.kernels.algebra.products import matmul, product
 from jaxgauss.kernels.algebra.repair import repaired
 from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.kernels.factors import dependence
 from jaxgauss.kernels.moments import gram, one_pass
 from jaxgauss.kernels.moments.rows import (
     Block,
@@ -72,7 +73,7 @@ def _orthogonal(route: Route, kind: Kind, rows: Rows) -> Array:
     columns = blocks.transpose(to_lanes(route, short))
     if kind.definite:
         return from_lanes(route, blocks.square_root(route, columns, 0 * columns[:, 0]))
-    return from_lanes(route, gram.ranked(route, columns, _rank(kind, rows)))
+    return from_lanes(route, dependence.ranked(route, columns, _rank(kind, rows)))
 
 
 def _rewhitened(route: Route, rows: Rows, rough: Array) -> tuple[Array, Array]:
@@ -98,7 +99,7 @@ def _again(route: Route, kind: Kind, rows: Rows, rough: Array) -> Array:
         lower, sound = _rewhitened(route, rows, rough)
     sound &= _rank(kind, rows) >= len(lower)
     # A pivot near the rounding error may stand for a zero, which only the last method can tell.
-    sound &= rules.every_row(blocks.pivots(route, lower) > 16 * blocks.dependence_floor(lower))
+    sound &= dependence.is_clear(route, lower)
     return repaired(from_lanes(route, lower), ~sound, partial(_orthogonal, route, kind), (rows,), 0)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.tree_util import Partial
 
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra import blocks, rules
@@ -15,11 +14,11 @@ from jaxgauss.kernels.algebra.products import flipped, outer, product
 from jaxgauss.kernels.algebra.repair import repaired
 from jaxgauss.kernels.densities import density
 from jaxgauss.kernels.engine.primitive import run
-from jaxgauss.kernels.factors import roots
+from jaxgauss.kernels.factors import roots, triangles
 from jaxgauss.kernels.factors.roots import Stack
 from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.updates import update
-from jaxgauss.kernels.updates.observe import Joint, rotate, tangent
+from jaxgauss.kernels.updates.observe import Joint, Rank, rotate, seen_factor, tangent
 
 
 def _marginal_stack(route: Route, lower: Array, seen: Array) -> Stack:
@@ -35,20 +34,26 @@ def _log_prob_kernel(route: Route, lower: Array, seen: Array, x: Array, mean: Ar
 
 def marginal(lower: Array, seen: Array) -> Array:
     """The factor in which the missing coordinates are independent, with variance 1."""
-    return roots.of_batch(_marginal_stack, [lower, seen[..., None, :]], lower.shape[-1])
+    return roots.of_batch(_marginal_stack, [lower, seen[..., None, :]], lower.shape[-1], (0,))
 
 
 def log_prob(lower: Array, seen: Array, x: Array, mean: Array) -> Array:
     """The log-density under `marginal`, which is never stored."""
     matrices = [lower, seen[..., None, :]]
-    return run(_log_prob_kernel, matrices, [x, mean], [(1,)], size=lower.shape[-1])[0][..., 0]
+    return triangles.run(_log_prob_kernel, matrices, [x, mean], [(1,)], size=lower.shape[-1])[0][
+        ..., 0
+    ]
+
+
+def _posed(route: Route, lower: Array, seen: Array) -> tuple[Joint, Rank]:
+    """Exact observations of what is seen, and in place of the rest, noise that says nothing."""
+    rows = lower * seen
+    floor = update.subset_floor(route, rows, blocks.pivots(route, lower))
+    return Joint(blocks.identity(lower) * (1 - seen), rows, None, lower), Rank(floor)
 
 
 def _rotated(route: Route, lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
-    # Exact observations of what is seen, and in place of the rest, noise that says nothing.
-    joint = Joint(blocks.identity(lower) * (1 - seen), lower * seen, None, lower)
-    floor = blocks.dependence_floor(lower) * seen[:, 0]
-    found = rotate(route, joint, Partial(lambda a: a, floor), residual)
+    found = rotate(route, *_posed(route, lower, seen), residual)
     return found.lower * (1 - seen), found.shift
 
 
@@ -89,8 +94,7 @@ def _impute_rule(route: Route, results: Any, tiles: Any, moved: Any) -> list[Arr
     (lower, seen, residual), (d_lower, _, d_residual) = (
         _in_lanes(route, *a) for a in (tiles, moved)
     )
-    floor = blocks.dependence_floor(lower) * seen[:, 0]
-    marginal = roots.factor(route, Stack(1 - seen[:, 0], lower * seen, floor))
+    marginal = seen_factor(route, *_posed(route, lower, seen))
     rows = (lower * seen, lower, residual), (d_lower * seen, d_lower, d_residual)
     change = tangent(route, to_lanes(route, results[0]), marginal, *rows)
     return [from_lanes(route, change.lower * (1 - seen)), points_from_lanes(route, change.shift)]
@@ -100,7 +104,9 @@ def impute(lower: Array, seen: Array, residual: Array) -> Sequence[Array]:
     """The factor and the mean's shift, given `residual` where it is seen."""
     size, matrices = lower.shape[-1], [lower, seen[..., None, :]]
     results = [(size, size), (size,)]
-    return run(_impute_kernel, matrices, [residual], results, size=size, tangent=_impute_rule)
+    return triangles.run(
+        _impute_kernel, matrices, [residual], results, size=size, tangent=_impute_rule
+    )
 
 
 def _expect_kernel(route: Route, whitener: Array, residual: Array, seen: Array) -> list[Array]:

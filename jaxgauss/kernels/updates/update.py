@@ -7,17 +7,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.tree_util import Partial
 
 from jaxgauss.kernels.algebra import blocks, rules
 from jaxgauss.kernels.algebra.layout import fenced, from_lanes, points_to_lanes, to_lanes
 from jaxgauss.kernels.algebra.products import product, triangle
 from jaxgauss.kernels.algebra.repair import where_needed
-from jaxgauss.kernels.factors import roots
+from jaxgauss.kernels.factors import roots, triangles
+from jaxgauss.kernels.factors.dependence import Source
 from jaxgauss.kernels.factors.roots import Stack
 from jaxgauss.kernels.routes import Arithmetic, Route
 from jaxgauss.kernels.updates import observe
-from jaxgauss.kernels.updates.observe import Joint
+from jaxgauss.kernels.updates.observe import Joint, Rank
 
 
 def _take(a: Array, indices: Sequence[int], axis: int = 0) -> Array:
@@ -35,8 +35,7 @@ def subset_floor(route: Route, rows: Array, pivots: Array) -> Array:
 
 
 def _joint_floor(route: Route, joint: Joint) -> Array:
-    assert joint.seen_by_hidden is not None
-    rows = jnp.concatenate([joint.seen, joint.seen_by_hidden], axis=1)
+    rows = joint.rows()[0]
     pivots = [blocks.pivots(route, a) for a in (joint.seen, joint.hidden)]
     return subset_floor(route, rows, jnp.concatenate(pivots))
 
@@ -54,8 +53,7 @@ def _pose_condition(
         _take(hidden, given, axis=1) if given[0] < rest[-1] else None,
         _take(hidden, rest, axis=1),
     )
-    floor = Partial(partial(_joint_floor, route), joint)
-    return (joint, values - _take(mean, given), _take(mean, rest)), floor
+    return (joint, values - _take(mean, given), _take(mean, rest)), Rank(_joint_floor(route, joint))
 
 
 def condition(lower: Array, mean: Array, values: Array, given: tuple[int, ...]) -> list[Array]:
@@ -68,15 +66,16 @@ def condition(lower: Array, mean: Array, values: Array, given: tuple[int, ...]) 
 
 def _marginal_stack(route: Route, lower: Array, *, kept: tuple[int, ...]) -> Stack:
     rows = to_lanes(route, _take(lower, kept, axis=1)[..., : max(kept) + 1])
-    return Stack(None, rows, subset_floor(route, rows, lower.diagonal(0, 1, 2).T))
+    pivots = lower.diagonal(0, 1, 2).T
+    return Stack(None, rows, subset_floor(route, rows, pivots), Source(pivots))
 
 
 def marginal(lower: Array, kept: tuple[int, ...]) -> Array:
     """The factor of the coordinates in `kept`, in that order."""
     count = len(kept)
     if kept == tuple(range(count)):
-        return lower[..., :count, :count]
-    return roots.of_batch(_marginal_stack, [lower], count, kept=kept)
+        return triangles.lower_part(lower[..., :count, :count])
+    return roots.of_batch(_marginal_stack, [lower], count, (0,), kept=kept)
 
 
 def _row_peaks(route: Route, a: Array) -> Array:
@@ -102,15 +101,20 @@ def _image_floor(route: Route, matrix: Array, lower: Array, noise: Array | None 
     return where_needed(route, pivots == 0, floor, jnp.zeros_like(pivots))
 
 
+def _source(route: Route, matrix: Array, lower: Array) -> Source:
+    return Source(blocks.pivots(route, lower), matrix, lower)
+
+
 def _image_stack(route: Route, *tiles: Array) -> Stack:
     matrix, lower, *noise = (to_lanes(route, a) for a in tiles)
     floor = _image_floor(route, matrix, lower, *noise)
-    return Stack(noise[0] if noise else None, product(route, matrix, triangle(lower)), floor)
+    rows, source = product(route, matrix, triangle(lower)), _source(route, matrix, lower)
+    return Stack(noise[0] if noise else None, rows, floor, source)
 
 
 def predict(matrix: Array, lower: Array, *noise: Array) -> Array:
     """The factor of A y + e, from those of y and, if there is one, of e."""
-    return roots.of_batch(_image_stack, [matrix, lower, *noise], matrix.shape[-2])
+    return roots.of_batch(_image_stack, [matrix, lower, *noise], matrix.shape[-2], (1, 2))
 
 
 def _pose_posterior(
@@ -119,9 +123,9 @@ def _pose_posterior(
     matrix, lower, noise = (to_lanes(route, a) for a in (matrix, lower, noise))
     mean = points_to_lanes(route, mean)
     image = product(route, matrix, triangle(lower))
-    floor = Partial(partial(_image_floor, route), matrix, lower, noise)
+    rank = Rank(_image_floor(route, matrix, lower, noise), _source(route, matrix, lower))
     residual = points_to_lanes(route, z - offset) - product(route, matrix, mean)
-    return (Joint(noise, image, None, lower), residual, mean), floor
+    return (Joint(noise, image, None, lower), residual, mean), rank
 
 
 def posterior(
@@ -129,6 +133,11 @@ def posterior(
 ) -> tuple[Array, Array, Array, Array]:
     """The factor and mean of y given z = A y + offset + e, and z's distance and log-determinant."""
     root, mean, distance, volume = observe.of_batch(
-        _pose_posterior, [matrix, lower, noise], [mean, z, offset], lower.shape[-1], evidence=True
+        _pose_posterior,
+        [matrix, lower, noise],
+        [mean, z, offset],
+        lower.shape[-1],
+        evidence=True,
+        factors=(1, 2),
     )
     return root, mean, distance[..., 0], volume[..., 0, 0]
