@@ -1,13 +1,18 @@
 """The rows of docs/switching.md, against the libraries that they name."""
 
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import distributions as dist
 from scipy import stats
 from sklearn import covariance, decomposition
+from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.mixture import GaussianMixture
+from sklearn.naive_bayes import GaussianNB
 
 import jaxgauss as jg
 
@@ -17,6 +22,20 @@ pytestmark = pytest.mark.exhaustive
 @pytest.fixture
 def x(rng):
     return rng.normal(size=(80, 4)) @ (np.eye(4) + 1) + rng.normal(size=4)
+
+
+def test_the_classifiers_predict_as_scikit_learn():
+    page = (Path(__file__).parents[1] / "docs/switching.md").read_text(encoding="utf-8")
+    found = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), found)
+    theirs = {
+        "shrunk": QuadraticDiscriminantAnalysis(solver="eigen", shrinkage=0.1),
+        "quadratic": QuadraticDiscriminantAnalysis(reg_param=0.1),
+        "naive": GaussianNB(),
+    }
+    for name, model in theirs.items():
+        expected = model.fit(found["x"], found["y"]).predict(found["new_x"])
+        assert_array_equal(found["predict"](found[name]), expected, name)
 
 
 @pytest.mark.filterwarnings("ignore::jaxgauss.FitWarning")
