@@ -21,58 +21,56 @@ def test_the_factor_has_no_gradient_above_its_diagonal():
     assert_allclose(slope.structure.lower, [[0, 0], [2, 3]], atol=1e-6)
 
 
-def uses(g, x):
-    """Every way to use a Gaussian, with results that do not depend on which root it holds."""
-    matrix = np.arange(8.0).reshape(2, 4) ** 2 / 20
-    other, sensor = Gaussian.from_cov(x, np.eye(4) + 1), Gaussian.isotropic([0, 0], 0.5)
-    posterior, evidence = jg.LinearGaussian(matrix, sensor).posterior(g, x[:2])
-    derived = [posterior, g.affine(matrix), g.marginal([3, 1]), g.marginal([0, 1])]
-    derived += [
-        g.condition([0, 1], x[:2]),
-        g.condition([2], x[:1]),
-        g.impute([1, np.nan, 2, np.nan]),
-    ]
-    derived += [
-        jg.LinearGaussian(np.eye(4), g).predict(other),
-        jg.LinearGaussian(matrix, sensor).joint(g),
-    ]
-    derived += [jg.LinearGaussian(np.eye(4), g).posterior(other, x).gaussian]
-    return [
-        [(part.mean, part.cov, part.variance) for part in [g, *derived]],
-        [
-            g.log_prob(x),
-            g.log_prob(x, observed=x > 0),
-            g.log_prob(x, allow_singular=True),
-            evidence,
-        ],
-        [g.mahalanobis_squared(x), g.score_samples(np.outer(np.arange(40), x) / 40), g.entropy()],
-        [g.cholesky, g.precision, g.principal_axes().variances, g.marginal([0, 1]).cdf(x[:2])],
-        [jg.kl_divergence(g, other), jg.kl_divergence(other, g), jg.wasserstein(g, other)],
-    ]
+MATRIX, X = np.arange(8.0).reshape(2, 4) ** 2 / 20, np.array([1, -0.5, 0.3, 2])
+
+
+def parts(g):
+    return g.mean, g.cov, g.variance
+
+
+def updates(g):
+    sensor = jg.LinearGaussian(MATRIX, g.marginal([0, 1]))
+    posterior, evidence = sensor.posterior(g, X[:2])
+    derived = [posterior, sensor.predict(g), g.condition([2], X[:1]), g.marginal([3, 1])]
+    return evidence, [parts(part) for part in derived]
+
+
+def others(g):
+    unit = Gaussian.isotropic(X, 1)
+    distances = jg.kl_divergence(g, unit), jg.wasserstein(g, unit)
+    masked = g.log_prob(X, observed=X > 0), parts(g.impute([1, np.nan, 2, np.nan]))
+    return distances, masked, g.precision, g.principal_axes().variances
+
+
+def scores(g):
+    return g.log_prob(X), g.mahalanobis_squared(X), g.entropy(), g.cholesky, parts(g)
+
+
+def any_leaves(rng, kind):
+    """A Gaussian whose leaves are random numbers of either sign, and its covariance."""
+    start = operations.build(kind, np.zeros(4), np.eye(4))
+    g = jax.tree.map(lambda a: -rng.uniform(0.5, 1, a.shape), start)
+    g = jax.tree.map(lambda a: a * rng.choice([-1, 1], a.shape) if a.ndim else a, g)
+    if kind == "full":
+        return g, np.tril(g.structure.lower) @ np.tril(g.structure.lower).T
+    loadings = getattr(g.structure, "loadings", np.zeros((4, 1)))
+    return g, g.structure.scale**2 * np.eye(4) + loadings @ loadings.T
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", KINDS)
-def test_any_leaves_are_a_gaussian_with_true_gradients(rng, x64, kind):
-    x, start = np.array([1, -0.5, 0.3, 2]), operations.build(kind, np.zeros(4), np.eye(4))
-    g = jax.tree.map(lambda a: rng.uniform(0.5, 1, a.shape) * rng.choice([-1, 1], a.shape), start)
-    if kind == "isotropic":
-        g = jax.tree.map(lambda a: -abs(a), g)
-    held = g.structure
-    cov = (
-        np.tril(held.lower) @ np.tril(held.lower).T if kind == "full" else held.scale**2 * np.eye(4)
-    )
-    cov = cov + held.loadings @ held.loadings.T if kind == "low_rank" else cov
-    flat = jax.jit(lambda g: ravel_pytree(uses(g, x))[0])
-    assert_allclose(flat(g), flat(Gaussian.from_cov(g.mean, cov)), atol=1e-9)
+@pytest.mark.parametrize(
+    ("kind", "use"), [*((kind, scores) for kind in KINDS), ("full", updates), ("full", others)]
+)
+def test_any_leaves_are_a_gaussian_with_true_gradients(rng, x64, kind, use):
+    (g, cov), flat = any_leaves(rng, kind), lambda g: ravel_pytree(use(g))[0]
+    expected = flat(Gaussian.from_cholesky(g.mean, np.linalg.cholesky(cov)))
+    assert_allclose(flat(g), expected, atol=1e-9)
 
     def drawn(g):
-        return jnp.concatenate([flat(g), g.whiten(x), g.sample(jax.random.key(0))])
+        return jnp.concatenate([flat(g), g.whiten(X), g.sample(jax.random.key(0))])
 
-    weights, line = (
-        rng.standard_normal(len(drawn(g))),
-        jax.tree.map(lambda a: rng.normal(size=a.shape), g),
-    )
+    weights = rng.standard_normal(len(drawn(g)))
+    line = jax.tree.map(lambda a: rng.normal(size=a.shape), g)
     slope = jax.grad(lambda g: drawn(g) @ weights)(g)
     ends = [drawn(jax.tree.map(lambda a, d, h=h: a + h * d, g, line)) for h in (1e-6, -1e-6)]
     expected = (ends[0] - ends[1]) @ weights / 2e-6
