@@ -197,8 +197,9 @@ def rows(rng):
 
 
 @each_function
-def test_the_origin_comes_from_rows_that_count(rng, name):
-    x, weights, place = rows(rng), np.ones(1000), 0
+@pytest.mark.parametrize("place", [0, -1])
+def test_the_origin_comes_from_rows_that_count(rng, name, place):
+    x, weights = rows(rng), np.ones(1000)
     expected = oracle.moments(np.delete(x, place, 0))
     x[place] = np.nan, 99999999
     fits = [quietly(FITS[name], x, missing="drop")]

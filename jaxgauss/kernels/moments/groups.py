@@ -173,8 +173,16 @@ def _note_members(state: Any, _: None, labels: Array, fresh: Array) -> Any:
 def scatter(groups: Groups, x: Array, *, full: bool) -> tuple[Array, Scatter]:
     """The total weight of each group, and what `scatter.scatter` would give for its rows."""
     start = jnp.zeros_like(groups.sizes), jnp.zeros((), jnp.int32)
-    member, _ = fold(_note_members, routes.span(1), 0, start, None, groups.labels)
-    shift = groups.shift(jnp.where(groups.sizes[:, None] > 0, x[member], -jnp.inf))
+    labels, present = groups.labels, groups.sizes > 0
+    if groups.weights is not None:
+        # A row of slight weight may lie anywhere, so the shift comes from the heaviest.
+        weights = lax.stop_gradient(groups.weights)
+        own = jnp.zeros(len(present), weights.dtype).at[labels].max(weights, mode="drop")
+        top = shards.peak(own, groups.axes)
+        labels = jnp.where(weights < _pick(top, labels), len(present), labels)
+        present &= ~(own < top)
+    member, _ = fold(_note_members, routes.span(1), 0, start, None, labels)
+    shift = groups.shift(jnp.where(present[:, None], x[member], -jnp.inf))
     if full:
         weight, total, raw = _unpacked(groups.sum(_products, (shift,), x), x.shape[1])
     else:
