@@ -8,6 +8,7 @@ from jaxgauss.distributions.gaussian import Gaussian, PrincipalAxes
 from jaxgauss.distributions.linear import LinearGaussian, Posterior
 from jaxgauss.distributions.logpdf import logpdf
 from jaxgauss.distributions.mixture import Mixture
+from jaxgauss.estimators import export
 from jaxgauss.estimators.fit import fit
 from jaxgauss.estimators.gradient_check import GradientCheck, gradient_check
 from jaxgauss.estimators.groups import fit_groups
@@ -18,6 +19,8 @@ from jaxgauss.estimators.stream import fit_stream
 from jaxgauss.status import FitError, FitWarning, Status
 
 __version__ = "0.2.2"
+
+export.register()
 
 __all__ = [
     "Fit",

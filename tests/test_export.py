@@ -11,8 +11,6 @@ import pytest
 
 import jaxgauss as jg
 
-pytest.importorskip("flatbuffers", reason="JAX serialises with it")
-
 MAIN = ["logpdf", "score_samples", "condition", "posterior", "sample", "cdf", "fit_groups"]
 
 
@@ -77,3 +75,12 @@ def test_a_mixture_fit(rng):
     x = public_calls.arrays(rng, 40)["x"]
     found = np.sort(restored(means, x).call(x), axis=0)
     assert_same(found, np.stack([x[::2].mean(0), x[1::2].mean(0)]))
+
+
+@pytest.mark.exhaustive
+def test_every_public_object_goes_in_and_comes_out(rng):
+    arguments = public_calls.arrays(rng, 40) | public_calls.models()
+    names = ["isotropic", "low_rank", "sensor", "posterior", "from_weights", "fit_weighted"]
+    objects = [public_calls.call(name, arguments) for name in [*names, "moments", "gradient_check"]]
+    objects.append(arguments["g"].principal_axes())
+    assert_same(restored(lambda objects: objects, objects).call(objects), objects)

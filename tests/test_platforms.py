@@ -103,9 +103,7 @@ def test_one_file_holds_the_unstable_names_of_jax():
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
         if any(map(unstable.match, names(node)))
     }
-    assert [name for name in users if not name.startswith("checks")] == [
-        "kernels/algebra/unstable.py"
-    ]
+    assert users == {"unstable.py"}
 
 
 def test_choice_of_route():

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 
 from jaxgauss import host
 from jaxgauss.checks import frames
 from jaxgauss.checks.faults import USE_FLOAT64
+from jaxgauss.unstable import Tracer
 
 _SINGLE = np.dtype(np.float32)
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 from jax import Array
-from jax.experimental import multihost_utils
+
+from jaxgauss import unstable
 
 SHOWN = 5
 """How many positions or names a message lists."""
@@ -14,7 +15,7 @@ USE_FLOAT64 = 'or pass float64 arrays after jax.config.update("jax_enable_x64", 
 def fetched(array: Any) -> np.ndarray:
     """`array` on this host, even if other hosts hold parts of it."""
     if isinstance(array, Array) and not (array.is_fully_addressable or array.is_fully_replicated):
-        return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+        return np.asarray(unstable.process_allgather(array, tiled=True))
     return np.asarray(array)
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 from jax import Array, lax
-from jax.core import Tracer
 
 from jaxgauss import host
 from jaxgauss.checks.arrays import cast
 from jaxgauss.checks.faults import USE_FLOAT64, fetched, refuse
+from jaxgauss.unstable import Tracer
 
 
 def is_wider(x: Any, dtype: np.dtype) -> bool:

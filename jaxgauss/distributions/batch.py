@@ -92,7 +92,7 @@ def select(tree: Tree, shape: tuple[int, ...], index: Any) -> Tree:
     parts = tuple(
         part
         if part is None or part is ... or isinstance(part, slice | int | Array)
-        else np.asarray(part)
+        else np.array(part)
         for part in parts
     )
     parts = tuple(p.astype(int) if isinstance(p, np.ndarray) and not p.size else p for p in parts)

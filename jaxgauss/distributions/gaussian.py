@@ -24,6 +24,7 @@ from jaxgauss.distributions import (
     saving,
 )
 from jaxgauss.kernels.densities import density, maps, noise
+from jaxgauss.kernels.engine import buffers
 
 
 class PrincipalAxes(NamedTuple):
@@ -344,7 +345,7 @@ def _score_samples(gaussian: Gaussian, x: Array) -> Array:
     return _at_points(batch.with_row_axis(gaussian), x, method="log_prob")
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(buffers.jit, static_argnums=2)
 def _sample(gaussian: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
     sources = gaussian.structure.sources(gaussian.dim)
     white = noise.normal(key, (*shape, *gaussian.batch_shape, sources), gaussian.mean)

@@ -18,6 +18,7 @@ from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.distributions.log_weights import log_average, log_shares, logarithm, shares
 from jaxgauss.kernels import routes
 from jaxgauss.kernels.algebra.products import matmul
+from jaxgauss.kernels.engine import buffers
 
 
 @jax.tree_util.register_dataclass
@@ -169,8 +170,7 @@ class Mixture:
     def impute(self, x: Any) -> "Mixture":
         """The mixture of all coordinates, given the entries of `x` that are not NaN."""
         model, x = arguments.incomplete(self, x)
-        components = model.components.impute(x[..., None, :])
-        return Mixture(log_weights=_updated(model, x, ~jnp.isnan(x)), components=components)
+        return _impute(model, x)._named_like(model.components)
 
     def broadcast(self) -> "Mixture":
         """The same batch with each shared covariance repeated, for `vmap`."""
@@ -236,7 +236,7 @@ def _assembled(log_weights: Array, components: Gaussian) -> Mixture:
     return jax.tree.map(lambda leaf: leaf.astype(dtype), mixture)
 
 
-@jax.jit
+@buffers.jit
 def _from_weights(weights: Array, components: Gaussian) -> tuple[Mixture, Array]:
     total = weights.sum(-1, keepdims=True)
     valid = (weights >= 0).all(-1, keepdims=True) & (total > 0) & (total < jnp.inf)
@@ -245,7 +245,7 @@ def _from_weights(weights: Array, components: Gaussian) -> tuple[Mixture, Array]
     ]
 
 
-@jax.jit
+@buffers.jit
 def _from_logits(logits: Array, components: Gaussian) -> tuple[Mixture, Array]:
     valid = (logits < jnp.inf).all(-1, keepdims=True) & (logits > -jnp.inf).any(-1, keepdims=True)
     # A logit of -inf has no effect on its weight, so its tangent must not pass for the weight's.
@@ -317,7 +317,13 @@ def _updated(mixture: Mixture, x: Array, observed: Array | None) -> Array:
     return log_shares(mixture.log_weights, _scores(mixture, x, observed))
 
 
-@partial(jax.jit, static_argnums=2)
+@batch.program(None, 1)
+def _impute(mixture: Mixture, x: Array) -> Mixture:
+    components = mixture.components.impute(x[..., None, :])
+    return Mixture(log_weights=_updated(mixture, x, ~jnp.isnan(x)), components=components)
+
+
+@partial(buffers.jit, static_argnums=2)
 def _sample(mixture: Mixture, key: Array, shape: tuple[int, ...]) -> Array:
     choice_key, noise_key = jax.random.split(key)
     full = shape + mixture.batch_shape

@@ -14,7 +14,7 @@ from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic, LowRank,
 from jaxgauss.covariances.diagonal import standard_deviation
 from jaxgauss.distributions.batch import align, deepen
 from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.engine import buffers, shards
 from jaxgauss.kernels.factors import factor
 
 _NOT_FINITE = "holds NaN or infinity"
@@ -25,7 +25,7 @@ def _full(matrix: Array, make: Callable[[Array], Array]) -> tuple[Array, Array]:
     return lower, jnp.isnan(lower[..., 0, 0].sum())
 
 
-_broadcast = jax.jit(jnp.broadcast_to, static_argnums=1)
+_broadcast = buffers.jit(jnp.broadcast_to, static_argnums=1)
 _factorised = shards.spread(jax.jit(_full, static_argnames="make"), lambda a: [a.ndim - 2])
 
 
@@ -46,7 +46,7 @@ _MATRICES = {
 }
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(buffers.jit, static_argnums=(0, 1))
 def _structured(make: Any, shape: tuple[int, ...], parameter: Any) -> tuple[Any, ...]:
     covariance, invalid = make(parameter, shape[-1])
     return deepen(covariance, len(shape) - 1 - invalid.ndim), invalid, invalid.any()

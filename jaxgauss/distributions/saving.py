@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxgauss import checks
 from jaxgauss.covariances import Covariance
 from jaxgauss.distributions import construction, parameters
+from jaxgauss.kernels.engine import buffers
 
 _KINDS: dict[str, tuple[Callable[..., tuple[Array, Covariance]], tuple[str, ...]]] = {
     "full": (partial(parameters.from_matrix, "lower"), ("mean", "lower")),
@@ -20,7 +20,7 @@ _KINDS: dict[str, tuple[Callable[..., tuple[Array, Covariance]], tuple[str, ...]
 }
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(buffers.jit, static_argnums=0)
 def _unchecked(kind: str, values: list[Array]) -> tuple[Array, Covariance]:
     return _KINDS[kind][0](*values)
 

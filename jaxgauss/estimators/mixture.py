@@ -131,7 +131,7 @@ def fit_mixture(
 def _added(variance: Any, table: inputs.Table) -> Array:
     added, size = checks.in_order("added_variance", variance, table.columns), table.x.shape[-1]
     refuse_underflow("added_variance", added, table.dtype)
-    added = checks.cast(added, table.dtype, "added_variance")
+    added = checks.cast(added, table.dtype, "added_variance").copy()
     added = checks.as_vector("added_variance", added if added.ndim else added.repeat(size), size)
     valid = ((added >= 0) & (added < np.inf)).all(-1)
     if not checks.is_traced(valid):

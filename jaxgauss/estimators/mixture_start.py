@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxgauss.covariances.base import embed_diagonal
 from jaxgauss.distributions.mixture import Mixture
 from jaxgauss.estimators.mixture_step import Form, Parameters, Rows, expect, floor, maximise
-from jaxgauss.kernels.engine import shards
+from jaxgauss.kernels.engine import buffers, shards
 from jaxgauss.kernels.engine.shards import Axes
 from jaxgauss.kernels.factors import factor
 
@@ -19,7 +19,7 @@ _LLOYD_STEPS = 4
 _SHARPNESS = 1e4
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
+@partial(buffers.jit, static_argnums=(1, 2, 3))
 def chances(key: Array, count: int, restarts: int, dtype: Any) -> Array:
     """The random numbers in (0, 1] of k-means++: (restarts, count, trials).
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import unstable
+from jaxgauss import unstable
 from jaxgauss.kernels.routes import Arithmetic, Route
 
 

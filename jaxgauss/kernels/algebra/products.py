@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxgauss import unstable
 from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import rules, unstable
+from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.algebra.layout import fenced, from_lanes, row_major, to_lanes
 from jaxgauss.kernels.routes import Arithmetic, Route
 

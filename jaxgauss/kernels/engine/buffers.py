@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxgauss import host
-from jaxgauss.kernels.algebra.unstable import Tracer
+from jaxgauss.unstable import Tracer
 
 _COPIED = 2**14
 """Up to this many numbers, a copy costs less than handing the call to a thread and waiting."""

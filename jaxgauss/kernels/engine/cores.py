@@ -15,9 +15,9 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxgauss import host
 from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra.unstable import Tracer
 from jaxgauss.kernels.engine import buffers, lapack
 from jaxgauss.kernels.engine.tiling import TILE_LOOP
+from jaxgauss.unstable import Tracer
 
 # XLA stops at 256-bit vectors unless told. Each piece has one core, so it must not split its loops.
 _WIDE = {"xla_cpu_prefer_vector_width": 512}

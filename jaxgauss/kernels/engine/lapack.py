@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import unstable
+from jaxgauss import unstable
 
 _BLOCKS = jax.__version_info__ < (0, 11, 1)
 _BATCHED_CALL = re.compile(r"@lapack.* : \(tensor<\d+x\d+x\d+x")

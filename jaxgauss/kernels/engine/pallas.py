@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxgauss import unstable
 from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import unstable
 
 pl, plgpu = unstable.pallas()
 _THREADS = 128

@@ -10,8 +10,8 @@ import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxgauss import unstable
 from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import unstable
 
 Labels = tuple[Hashable | None, ...]
 """A label for each axis of an array. Axes with one label are split alike, and None is not split."""

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgauss.kernels.algebra import unstable
+from jaxgauss import unstable
 from jaxgauss.kernels.engine import lapack, partition, tiling
 from jaxgauss.kernels.engine.derivatives import FromResults, Pullback, Pushforward
 from jaxgauss.kernels.engine.fused import Fused

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import unstable
+from jaxgauss import unstable
 from jaxgauss.kernels.engine import cores, partition, primitive
 from jaxgauss.kernels.engine.partition import Labels, Split
 

@@ -9,6 +9,7 @@ from jax import Array
 from jax.core import ShapedArray, Tracer
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.experimental.multihost_utils import process_allgather
 from jax.extend.core import Primitive
 from jax.extend.mlir.passmanager import PassManager
 from jax.interpreters import batching, mlir
@@ -34,6 +35,7 @@ __all__ = [
     "instantiate_zeros",
     "is_undefined_primal",
     "lower_fun",
+    "process_allgather",
 ]
 
 Rule = Callable[..., Any]

@@ -1,0 +1,28 @@
+"""Naming the public pytrees for `jax.export`, so that exported functions take and return them."""
+
+import json
+
+import jax
+
+from jaxgauss.covariances import Diagonal, Full, Isotropic, LowRank
+from jaxgauss.distributions.gaussian import Gaussian, PrincipalAxes
+from jaxgauss.distributions.linear import LinearGaussian, Posterior
+from jaxgauss.distributions.mixture import Mixture
+from jaxgauss.estimators.gradient_check import GradientCheck
+from jaxgauss.estimators.moments import Moments
+from jaxgauss.estimators.result import Fit
+from jaxgauss.estimators.summary import Summary
+
+
+def register() -> None:
+    """Serialised programs hold these names, so a class that is renamed must keep its old one."""
+    for node in Diagonal, Fit, Full, Gaussian, Isotropic, LinearGaussian, LowRank, Mixture, Moments:
+        jax.export.register_pytree_node_serialization(
+            node,
+            serialized_name=f"jaxgauss.{node.__name__}",
+            serialize_auxdata=lambda static: json.dumps(static).encode(),
+            deserialize_auxdata=lambda stored: tuple(json.loads(stored)),
+        )
+    for named in GradientCheck, Posterior, PrincipalAxes, Summary:
+        name = f"jaxgauss.{named.__name__}"
+        jax.export.register_namedtuple_serialization(named, serialized_name=name)
