@@ -10,7 +10,7 @@ from jaxgauss.checks.options import (
     sample_shape,
     whole_number,
 )
-from jaxgauss.checks.points import as_mask, as_points, in_order
+from jaxgauss.checks.points import as_mask, in_order
 from jaxgauss.checks.shapes import as_vector, batch_shape, map_rows, square_size
 
 __all__ = [
@@ -18,7 +18,6 @@ __all__ = [
     "as_array",
     "as_floats",
     "as_mask",
-    "as_points",
     "as_vector",
     "axis_names",
     "batch_shape",

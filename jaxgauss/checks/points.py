@@ -38,11 +38,6 @@ def read(
     return array, cast(array, float_type([value], [array], *dtypes))
 
 
-def as_points(x: Any, model: Any) -> Array:
-    """`x` (..., p), which must broadcast against the batch of the distribution `model`."""
-    return point_shaped(read("x", x, model.columns, model.dtype)[1], model)
-
-
 def point_shaped(x: Array, model: Any) -> Array:
     x = as_vector("x", x, model.dim, "; the coordinates go on the last axis")
     advice = "; score_samples scores one dataset with each member of the batch"

@@ -82,7 +82,7 @@ def _kl_divergence(a: Gaussian, b: Gaussian) -> Array:
             return divergence_low_rank.divergence(
                 one.scale, other.scale, one.loadings, other.loadings, *means
             )
-    return divergence.full(first.factor(), second.factor(), *means)
+    return divergence.full(first.root(), second.root(), *means)
 
 
 @batch.program(None, None)

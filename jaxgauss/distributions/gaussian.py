@@ -217,15 +217,15 @@ class Gaussian:
         x: Any,
         *,
         lower: Any = None,
-        tolerance: float = probability.TOLERANCE,
+        tolerance: float | None = None,
         max_points: int = probability.MAX_POINTS,
     ) -> Array:
         """P(lower < y ≤ x) in every coordinate. Both limits broadcast like `x` in `log_prob`.
 
         It is right to rounding error for p ≤ 2, and in O(p) for independent coordinates. Otherwise
         it is a deterministic quasi-Monte Carlo estimate, at O(p²) a point, whose points double
-        until its error is within `tolerance`. If that takes more than `max_points`, a direct call
-        raises and a traced one gives NaN.
+        until its error is within `tolerance` (by default 1e-4) and 1% of the probability. If that
+        takes more than `max_points`, a direct call raises and a traced one gives NaN.
         """
         limits = arguments.limits(self, x, lower)
         return probability.of_gaussian(*limits, tolerance, max_points, log=False)
@@ -235,7 +235,7 @@ class Gaussian:
         x: Any,
         *,
         lower: Any = None,
-        tolerance: float = probability.TOLERANCE,
+        tolerance: float | None = None,
         max_points: int = probability.MAX_POINTS,
     ) -> Array:
         """The logarithm of `cdf`, which stays finite where that underflows."""

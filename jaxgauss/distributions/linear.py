@@ -158,10 +158,10 @@ def _expected(state: Gaussian, matrix: Array, noise: Gaussian) -> Array:
 def _predict(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
     mean = maps.affine(matrix, prior.mean, noise.mean)
     if isinstance(prior.structure, Full) or prior.dim <= noise.dim:
-        lower = prior.structure.factor()
+        lower = prior.structure.root()
     else:
         lower, matrix = prior.structure.image(matrix), jnp.eye(noise.dim, dtype=matrix.dtype)
-    return Gaussian(mean, Full(update.predict(matrix, lower, noise.structure.factor())))
+    return Gaussian(mean, Full(update.predict(matrix, lower, noise.structure.root())))
 
 
 @batch.program(None, 2, None)
@@ -180,12 +180,14 @@ def _joint(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
 
 @batch.program(None, 2, None, 1)
 def _posterior(prior: Gaussian, matrix: Array, noise: Gaussian, z: Array) -> Posterior:
-    lower, many = prior.structure.factor(), max(routes.MANY_OBSERVATIONS, 2 * prior.dim)
+    many = max(routes.MANY_OBSERVATIONS, 2 * prior.dim)
     if isinstance(noise.structure, Independent) and noise.dim > many:
         spread = noise.structure.spread()
-        result = regression.posterior(matrix, lower, spread, prior.mean, z - noise.mean)
+        result = regression.posterior(
+            matrix, prior.structure.factor(), spread, prior.mean, z - noise.mean
+        )
     else:
-        own = noise.structure.factor()
+        lower, own = prior.structure.root(), noise.structure.root()
         result = update.posterior(matrix, lower, own, prior.mean, z, noise.mean)
     lower, mean, distance, volume = result
     evidence = density.normal_log_density(distance, volume, noise.dim)

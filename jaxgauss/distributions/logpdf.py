@@ -27,23 +27,33 @@ def logpdf(x: Any, mean: Any, cov: Any, allow_singular: bool | None = False) -> 
     share it. A singular one gives NaN, unless `allow_singular` asks for the density on its support.
     """
     check_dense(min(getattr(cov, "shape", ())[-2:], default=0))
+    exact = cov
     if not (is_single(x) and is_single(mean) and is_single(cov)):
         x, mean, cov = _prepared(x, mean, cov, centre=not allow_singular)
+        exact = cov if jax.enable_x64.value else checks.as_array("cov", exact)
     if cov.ndim == 0 or (mean.ndim == 0 and not _is_square(cov)):
         model = Gaussian.isotropic(mean, cov)
         x = x if mean.ndim else x[..., None]
         return model.log_prob(x, allow_singular=bool(allow_singular))
     if allow_singular or not x.dtype == mean.dtype == cov.dtype:
-        return Gaussian.from_cov(mean, cov).log_prob(x, allow_singular=bool(allow_singular))
+        return Gaussian.from_cov(mean, exact).log_prob(x, allow_singular=bool(allow_singular))
     size = checks.square_size("cov", cov)
     advice, mean = f", and cov has shape {cov.shape}", mean if mean.ndim else mean.repeat(size)
     x, mean = checks.as_vector("x", x, size, advice), checks.as_vector("mean", mean, size, advice)
     checks.batch_shape(x=x.shape[:-1], mean=mean.shape[:-1], cov=cov.shape[:-2])
-    value, failed = _logpdf(x, mean, cov)
-    if not checks.is_traced(value) and failed:
-        # Raises if the NaN comes from an invalid matrix, and not from a singular one or from x.
-        Gaussian.from_cov(0, cov)
-    return value
+    if not (checks.is_traced(x, mean, cov) or jax.debug_nans.value):
+        # A direct call compiles the search for the rank only once it has met a doubtful matrix.
+        value, failed = _logpdf(x, mean, cov, complete=False)
+        if not checks.is_traced(value):
+            return _completed(value, x, mean, exact) if failed else value
+    if narrowing.is_wider(exact, cov.dtype):
+        return Gaussian.from_cov(mean, exact).log_prob(x)
+    return _logpdf(x, mean, cov, complete=True)[0]
+
+
+def _completed(value: Array, x: Array, mean: Array, cov: Array) -> Array:
+    """`value` with its NaN scored again. That raises for an invalid matrix."""
+    return jnp.where(jnp.isnan(value), Gaussian.from_cov(mean, cov).log_prob(x), value)
 
 
 def _is_square(cov: Array) -> bool:
@@ -82,7 +92,9 @@ def _depths(x: Array, mean: Array, cov: Array) -> tuple[int, ...]:
 
 
 @partial(shards.spread, leading=_depths)
-@jax.jit
-def _logpdf(x: Array, mean: Array, cov: Array) -> tuple[Array, Array]:
-    value = shards.on_each(density.logpdf, (x, mean, cov), _depths(x, mean, cov))
+@partial(jax.jit, static_argnames="complete")
+def _logpdf(x: Array, mean: Array, cov: Array, *, complete: bool) -> tuple[Array, Array]:
+    value = shards.on_each(
+        partial(density.logpdf, complete=complete), (x, mean, cov), _depths(x, mean, cov)
+    )
     return value, jnp.isnan(value.sum())

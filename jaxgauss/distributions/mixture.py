@@ -120,7 +120,7 @@ class Mixture:
         x: Any,
         *,
         lower: Any = None,
-        tolerance: float = probability.TOLERANCE,
+        tolerance: float | None = None,
         max_points: int = probability.MAX_POINTS,
     ) -> Array:
         """P(lower < y ≤ x), the weighted sum of the components' probabilities."""
@@ -132,7 +132,7 @@ class Mixture:
         x: Any,
         *,
         lower: Any = None,
-        tolerance: float = probability.TOLERANCE,
+        tolerance: float | None = None,
         max_points: int = probability.MAX_POINTS,
     ) -> Array:
         """The logarithm of `cdf`, which stays finite where that underflows."""

@@ -210,7 +210,7 @@ def _per_point(run: Any, kernel: Any, fused: Fused, matrix: Array, x: Array, mea
     return value[..., 0]
 
 
-def logpdf(x: Array, mean: Array, cov: Array, *, complete: bool = True) -> Array:
+def logpdf(x: Array, mean: Array, cov: Array, *, complete: bool) -> Array:
     """ln N(x; mean, cov), factorising and scoring in one pass. NaN unless `cov` is definite.
 
     If it need not be `complete`, it compiles far sooner, and is NaN unless `cov` is clearly so.

@@ -50,7 +50,7 @@ def _whitened(held: Held, found: Span, points: _Points, finish: Callable[[Array]
     # Points that stream past untiled must not all be stored on the slow path either.
     span = routes.span(lanes * size // routes.LONG_DATASET + 1, held.route.tiled)
     again = partial(spans.mapped, careful, span) if held.first else lambda tiles: careful(*tiles)
-    rough = found.loss > routes.LOST_UNITS * size**0.5
+    rough = found.loss > routes.LOST_UNITS * size**0.5 / 2
     return where_needed(held.route, rough, partial(again, (x, mean)), plain, heavy=True)
 
 
