@@ -122,6 +122,7 @@ def _integral(mode: _Mode, cosine: Array, sine: Array) -> Array:
     return closed + normal.PEAK * rules.row_sum((lengths * sums).reshape(2, -1))
 
 
+@jax.jit
 def _measure(sides: Interval, cosine: Array, sine: Array) -> tuple[Array, Array]:
     """The log-probability, and the `_integral`."""
     mode = _mode(interval.at(sides, 0), interval.at(sides, 1), cosine, sine)
@@ -137,17 +138,10 @@ def _wide(sides: Interval, cosine: Array, sine: Array, known: Array, integral: A
     return known
 
 
-@_wide.defjvp
-def _wide_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # An edge that moves adds its density times the other side's probability given that edge.
-    # By Plackett's identity the slope in cos θ is the signed sum of the densities at the corners,
-    # so that in θ is -sin θ times as much, and stays finite near a correlation of 1.
-    (sides, cosine, sine, _, integral), (moves, d_cosine, d_sine, *_) = primals, tangents
-    result, turn = _wide(*primals), cosine * d_sine - sine * d_cosine
+@jax.jit
+def _shares(sides: Interval, given: Interval, cosine: Array, sine: Array, integral: Array) -> Array:
+    """(2, 2, n): the density along each edge over the probability, both measured from the mode."""
     others, angle = interval.at(sides, slice(None, None, -1)), (cosine[None], sine[None])
-    edges = jnp.stack([sides.low, sides.high])
-    given = _given(interval.at(others, None), edges, *(a[None] for a in angle))
-    # The edges' shares take their values from the mode, and their derivatives from the logarithms.
     value, offsets, at_mode = interval.at(_mode(sides, others, *angle), None)
     offset, nearest = jnp.concatenate([offsets.low, offsets.high]), at_mode.nearest()
     shift, moving = offset * (cosine / sine)[None, None], at_mode.from_nearest()
@@ -158,11 +152,26 @@ def _wide_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     )
     fallen = offset * (value + 0.5 * offset) + moved * (nearest + 0.5 * moved)
     shares = normal.PEAK * interval.scaled_mass(given) * jnp.exp(-fallen) / integral[None, None]
+    return fenced(jnp.nan_to_num(shares, posinf=0))
+
+
+@_wide.defjvp
+def _wide_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # An edge that moves adds its density times the other side's probability given that edge.
+    # By Plackett's identity the slope in cos θ is the signed sum of the densities at the corners,
+    # so that in θ is -sin θ times as much, and stays finite near a correlation of 1.
+    (sides, cosine, sine, _, integral), (moves, d_cosine, d_sine, *_) = primals, tangents
+    result, turn = _wide(*primals), cosine * d_sine - sine * d_cosine
+    others, edges = interval.at(sides, (None, slice(None, None, -1))), jnp.stack(sides[:2])
+    given = _given(others, edges, cosine[None, None], sine[None, None])
+    given = Interval(*map(fenced, jnp.broadcast_arrays(*given)))
+    # The edges' shares take their values from the mode, and their derivatives from the logarithms.
+    shares = _shares(*lax.stop_gradient((sides, given, cosine, sine, integral)))
     logs = interval.log_mass(given) - 0.5 * edges**2 - result[None, None]
-    shares = lax.stop_gradient(jnp.nan_to_num(shares, posinf=0)) * jnp.exp(_zero_with_slope(logs))
+    shares *= jnp.exp(_zero_with_slope(logs))
     corners = shares[:, 0] * interval.mean(interval.at(given, (slice(None), 0)))
     change = rules.row_sum(shares[1] * moves.high - shares[0] * moves.low)
-    return result, change + (corners[1] - corners[0]) * turn
+    return result, change + fenced(corners[1] - corners[0]) * turn
 
 
 @jax.custom_jvp
@@ -174,6 +183,7 @@ def _zero_with_slope(a: Array) -> Array:
 _zero_with_slope.defjvp(lambda primals, tangents: (_zero_with_slope(*primals), *tangents))
 
 
+@jax.jit
 def _are_thin(sides: Interval, cosine: Array, sine: Array) -> Array:
     """(2, n), for each side."""
     slope = (cosine / sine)[None]
@@ -196,8 +206,14 @@ def _thin(side: Interval, other: Interval, cosine: Array, sine: Array) -> Array:
     return average + jnp.log(side.width) - 0.5 * side.low**2 + math.log(normal.PEAK)
 
 
-def rectangle(sides: Interval, cosine: Array, sine: Array) -> Array:
-    """For sides (2, n) of positive width, and any cos θ and sin θ ≥ 0, (n,)."""
+def note_count(near_one: bool) -> int:
+    return 6 if near_one else 2
+
+
+def rectangle(
+    sides: Interval, cosine: Array, sine: Array, notes: Array | None
+) -> tuple[Array, Array]:
+    """For sides (2, n) of positive width, and any cos θ and sin θ ≥ 0, (n,), and notes (2, n)."""
     sides = sides.mirrored(jnp.stack([jnp.zeros_like(cosine, bool), cosine < 0]))
     cosine = jnp.where(cosine < 0, -cosine, cosine)
     first, second = interval.at(sides, 0), interval.at(sides, 1)
@@ -206,17 +222,20 @@ def rectangle(sides: Interval, cosine: Array, sine: Array) -> Array:
     line = jnp.where(common.width > 0, line, -jnp.inf)
 
     cosine, sine = jnp.where(same, 0, cosine), jnp.where(same, 1, sine)
-    thin = fenced(_are_thin(sides, cosine, sine).astype(sine.dtype)) > 0
+    thin = fenced(_are_thin(*lax.stop_gradient((sides, cosine, sine))).astype(sine.dtype)) > 0
     side = interval.where(thin[0], first, interval.where(thin[1], second, harmless))
     other = interval.where(thin[0], second, interval.where(thin[1], first, harmless))
     thin = thin[0] | thin[1]
     box = interval.where(thin[None], interval.at(harmless, None), sides), cosine, sine
-    wide = _wide(*box, *_measure(*lax.stop_gradient(box)))
+    notes = jnp.stack(_measure(*lax.stop_gradient(box))) if notes is None else notes
+    wide = _wide(*box, *notes)
     value = jnp.where(same, line, jnp.where(thin, _thin(side, other, cosine, sine), wide))
-    return value - lax.stop_gradient(jnp.maximum(value, 0))
+    return value - lax.stop_gradient(jnp.maximum(value, 0)), notes
 
 
-def near_one(sides: Interval, cosine: Array, sine: Array) -> Array:
+def near_one(
+    sides: Interval, cosine: Array, sine: Array, notes: Array | None
+) -> tuple[Array, Array]:
     """`rectangle`, from the mass outside where that is small, so as to keep its digits near 0."""
     first, second = interval.at(sides, 0), interval.at(sides, 1)
     far = jnp.full_like(sine, interval.reach(sine))
@@ -227,7 +246,10 @@ def near_one(sides: Interval, cosine: Array, sine: Array) -> Array:
     three = jax.tree.map(
         lambda a, *b: jnp.stack([jnp.tile(a, 3), jnp.concatenate(b)]), first, second, lower, upper
     )
-    logs = rectangle(three, jnp.tile(cosine, 3), jnp.tile(sine, 3)).reshape(3, -1)
+    known = None if notes is None else notes.reshape(2, -1)
+    logs, notes = rectangle(three, jnp.tile(cosine, 3), jnp.tile(sine, 3), known)
+    logs = logs.reshape(3, -1)
     outside = rules.row_sum(jnp.where(closed, jnp.exp(logs[1:]), 0))
     outside -= jnp.expm1(interval.log_mass(first))
-    return jnp.where(outside < 0.5, jnp.log1p(-jnp.minimum(outside, 0.5)), logs[0])
+    log = jnp.where(outside < 0.5, jnp.log1p(-jnp.minimum(outside, 0.5)), logs[0])
+    return log, notes.reshape(6, -1)

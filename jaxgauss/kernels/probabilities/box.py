@@ -1,7 +1,12 @@
-"""The log-probability that a Gaussian lies in a box, low < y ≤ high."""
+"""The log-probability that a Gaussian lies in a box, low < y ≤ high.
 
-from collections.abc import Callable
+A method hands back *notes*: the few numbers that its loops found. Derivatives start from those, so
+the loops are compiled and run once at any order.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +21,10 @@ from jaxgauss.kernels.probabilities.cubature import Tolerance
 from jaxgauss.kernels.probabilities.interval import Interval
 from jaxgauss.kernels.routes import Route
 
-Method = Callable[[Array, Interval], tuple[Array, Array]]
-"""From unit rows (n, p, p) and standardised boxes (n, p), log-probabilities and relative errors."""
+Results = tuple[Array, Array, Array]
+"""Log-probabilities (n,), their relative errors (n,), and notes (n, k)."""
+Method = Callable[[Array, Interval, Array | None], Results]
+"""Of unit rows (n, p, p), standardised boxes (n, p), and the notes if they are known."""
 
 
 def _in_spreads(gap: Array, spread: Array) -> Array:
@@ -58,68 +65,89 @@ def independent(spread: Array, box: Interval, mean: Array) -> Array:
     return _plus(jnp.zeros_like(total), total)
 
 
-def _pairs(near_one: bool, rows: Array, boxes: Interval) -> tuple[Array, Array]:
+def _pairs(near_one: bool, rows: Array, boxes: Interval, notes: Array | None) -> Results:
     method = bivariate.near_one if near_one else bivariate.rectangle
-    log = method(Interval(*(fenced(a.T) for a in boxes)), rows[:, 1, 0], rows[:, 1, 1])
-    return log, jnp.zeros_like(log)
+    sides, known = Interval(*(fenced(a.T) for a in boxes)), None if notes is None else notes.T
+    log, notes = method(sides, rows[:, 1, 0], rows[:, 1, 1], known)
+    return log, jnp.zeros_like(log), notes.T
 
 
-def _sampled(
-    route: Route, tolerance: Tolerance, max_points: int, rows: Array, boxes: Interval
-) -> tuple[Array, Array]:
-    def one(problem: tuple[Array, Interval]) -> tuple[Array, Array]:
-        return cubature.log_probability(*problem, tolerance, max_points)
+def _sampled(route: Route, tolerance: Tolerance, max_points: int, *problems: Any) -> Results:
+    def one(problem: Any) -> Results:
+        return cubature.log_probability(*problem, tolerance=tolerance, max_points=max_points)
 
     # One after the other, each box takes only the points that it needs.
-    return lax.map(one, (rows, boxes)) if route.tiled else jax.vmap(one)((rows, boxes))
+    return lax.map(one, problems) if route.tiled else jax.vmap(one)(problems)
 
 
 def _in_chunks(
-    method: Method, width: int, rows: Array, boxes: Interval, live: Array
+    method: Method, width: int, rows: Array, spread: Array, points: Sequence[Array]
 ) -> list[Array]:
-    """`method` on `width` boxes at a time, for `rows` (lanes, p, p) and `boxes` (lanes, n, p)."""
-    lanes, count, size = boxes.low.shape
+    """`method` on `width` boxes at a time, which are standardised there to save memory.
+
+    `rows` is (lanes, p, p) and `spread` (lanes, p). The `points` (lanes, n or 1, p) are the fields
+    of the boxes, the means, and the notes if they are known.
+    """
+    lanes, count = jnp.broadcast_shapes(*(a.shape[:2] for a in points))
     total = lanes * count
     chunks = -(-total // width)
     width = -(-total // chunks)
-    # Boxes that hold everything cost the least. They fill the last chunk, and replace those whose
-    # answer is known.
-    far = interval.reach(rows)
 
-    def chunked(a: Array, fill: float) -> Array:
-        a = jnp.where(live[..., None], a, fill).reshape(-1, size)
-        a = jnp.pad(a, ((0, chunks * width - total), (0, 0)), constant_values=fill)
-        return a.reshape(chunks, width, size)
+    def chunked(a: Array) -> Array:
+        a = jnp.pad(a.reshape(total, -1), ((0, chunks * width - total), (0, 0)))
+        return a.reshape(chunks, width, -1)
 
     @jax.checkpoint
-    def chunk(inputs: tuple[Array, Interval]) -> tuple[Array, Array]:
-        first, boxes = inputs
-        return method(jnp.take(rows, (first + jnp.arange(width)) // count, 0, mode="clip"), boxes)
+    def chunk(inputs: tuple[Array, dict[int, Array]]) -> Results:
+        first, own = inputs
+        places = first + jnp.arange(width)
+        take = partial(jnp.take, indices=places // count, axis=0, mode="clip")
+        parts = [own[i] if i in own else take(a[:, 0]) for i, a in enumerate(points)]
+        boxes, added = _standardised(Interval(*parts[:3]), parts[3], take(spread))
+        added = added.sum(1)
+        # Boxes that hold everything cost the least. They fill the last chunk, and replace those
+        # whose answer is known.
+        live = (added > -jnp.inf) & (places < total)
+        everything = interval.around_zero(boxes.low, interval.reach(rows))
+        boxes = interval.where(live[:, None], boxes, everything)
+        log, error, notes = method(take(rows), boxes, parts[4] if parts[4:] else None)
+        return _plus(log, added), jnp.where(live, error, 0), notes
 
-    inputs = width * jnp.arange(chunks), Interval(*map(chunked, boxes, (-far, far, far)))
-    return [a.ravel()[:total].reshape(lanes, count) for a in lax.map(chunk, inputs)]
+    own = {i: chunked(a) for i, a in enumerate(points) if a.shape[1] == count}
+    results = lax.map(chunk, (width * jnp.arange(chunks), own))
+    return [a.reshape(chunks * width, -1)[:total].reshape(lanes, count, -1) for a in results]
+
+
+def _cores(size: int, near_one: bool) -> list[tuple[int, ...]]:
+    """The shapes of one box's `Results` in a kernel."""
+    return [
+        (1,),
+        (1,),
+        (bivariate.note_count(near_one) if size == 2 else cubature.note_count(size),),
+    ]
 
 
 def _kernel(
     route: Route, lower: Array, *points: Array, accuracy: tuple[Tolerance, int], near_one: bool
 ) -> list[Array]:
-    size = lower.shape[-1]
+    size, batch = lower.shape[-1], jnp.broadcast_shapes(*(a.shape[:2] for a in points))
+    if 0 in batch:
+        return [jnp.zeros(batch + core, lower.dtype) for core in _cores(size, near_one)]
     peak = rules.nonzero(abs(lax.stop_gradient(lower)).max(2, keepdims=True))
     length = rules.safe_root(((lower / peak) ** 2).sum(2, keepdims=True))
     # A constant is inside its limits or not, so any independent coordinate can stand in for it.
     eye = jnp.eye(size, dtype=lower.dtype)[None]
     rows = jnp.where(length > 0, lower / peak / jnp.where(length > 0, length, 1), eye)
-    boxes, added = _standardised(Interval(*points[:3]), points[3], (peak * length).mT)
-    added = added.sum(2)
-    if not added.size:
-        return [added[..., None]] * 2
     method, width = partial(_pairs, near_one), routes.BOX_PAIRS
     if size > 2:
         method, width = partial(_sampled, route, *accuracy), max(routes.BOX_NUMBERS // size**2, 1)
     width *= 1 if route.tiled else routes.ACCELERATOR_BOXES
-    live = added > -jnp.inf
-    log, error = _in_chunks(method, width, rows, boxes, live)
-    return [_plus(log, added)[..., None], jnp.where(live, error, 0)[..., None]]
+    return _in_chunks(method, width, rows, (peak * length)[..., 0], points)
+
+
+def _tangent(route: Route, results: Any, operands: Any, tangents: Any, **options: Any) -> Any:
+    notes = lax.stop_gradient(results[2])
+    return jax.jvp(lambda *a: _kernel(route, *a, notes, **options), operands, tangents)[1]
 
 
 def full(
@@ -135,5 +163,6 @@ def full(
         log = independent(lower[..., 0], box, mean)
         return log, jnp.zeros_like(log)
     options = {"accuracy": accuracy, "near_one": near_one and size == 2}
-    log, error = run(_kernel, [lower], [*box, mean], [(1,), (1,)], size=size, **options)
+    points, results = [*box, mean], _cores(size, near_one)
+    log, error, _ = run(_kernel, [lower], points, results, size=size, tangent=_tangent, **options)
     return log[..., 0], lax.stop_gradient(error[..., 0])

@@ -122,10 +122,21 @@ def _search(rows: Array, box: Interval, tolerance: Tolerance, most: int) -> _Sea
     return lax.while_loop(unsettled, advance, start)
 
 
+def note_count(size: int) -> int:
+    return 3 + 5 * size
+
+
+def _notes(search: _Search) -> Array:
+    """The estimate, its error and its blocks, and then the choices behind its plan."""
+    order, plan, estimate, _ = search.best
+    parts = jnp.minimum(estimate.log(), 0), search.error(), search.count, *order, *plan[3:]
+    return jnp.hstack([a.astype(plan.own.dtype) for a in parts])
+
+
 def log_probability(
-    rows: Array, box: Interval, tolerance: Tolerance, max_points: int
-) -> tuple[Array, Array]:
-    """The estimate and its relative error.
+    rows: Array, box: Interval, notes: Array | None, *, tolerance: Tolerance, max_points: int
+) -> tuple[Array, Array, Array]:
+    """The estimate, its relative error, and the notes, which spare a later call the search.
 
     `rows` (p, p) is a square root of a correlation matrix, and the limits (p,) are standardised.
     """
@@ -133,8 +144,11 @@ def log_probability(
     # An interval is cheaper to draw from if its open end is the lower one.
     mirrored = box.high >= interval.reach(rows)
     rows, box = jnp.where(mirrored[:, None], -rows, rows), box.mirrored(mirrored)
-    search = _search(*lax.stop_gradient((rows, box)), tolerance, most)
-    order, (*_, role, tilt), estimate, _ = search.best
-    plan = ordering.replayed(rows, box, order)._replace(role=role, tilt=tilt)
-    log = averages.with_slopes(jnp.minimum(estimate.log(), 0), plan, search.count, most)
-    return log, search.error()
+    if notes is None:
+        notes = _notes(_search(rows, box, tolerance, most))
+        return notes[0], notes[1], notes
+    (log, error, count), choices = notes[:3], notes[3:].reshape(5, -1)
+    places, leaders, live, role = choices[:4].astype(jnp.int32)
+    plan = ordering.replayed(rows, box, Order(places, leaders, live > 0))
+    plan = plan._replace(role=role, tilt=choices[4])
+    return averages.with_slopes(log, plan, count.astype(jnp.int32), most), error, notes

@@ -4,12 +4,13 @@ Every formula is free of cancellation, and so are its derivatives.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgauss.kernels.algebra.layout import fenced
 from jaxgauss.kernels.probabilities import normal
 
 _NARROW = 0.5
@@ -93,6 +94,7 @@ def _mean_density(middle: Array, radius: Array) -> Array:
     return total
 
 
+@jax.jit
 def _parts(interval: Interval) -> tuple[Array, Array, Array]:
     """`scaled_mass`, a mask of wide intervals around zero, and the mass outside those."""
     near, far, width = interval.mirrored(interval.low + interval.high < 0)
@@ -109,20 +111,62 @@ def _parts(interval: Interval) -> tuple[Array, Array, Array]:
     return jnp.where(narrow, thin, jnp.where(aside, first - second, 1 - outside)), around, outside
 
 
+def _moves(interval: Interval, moves: Interval) -> tuple[Interval, Array]:
+    """The interval mirrored so that its lower limit is the nearer one, and that limit's move."""
+    mirrored = interval.low + interval.high < 0
+    return interval.mirrored(mirrored), moves.mirrored(mirrored).low
+
+
+def _gap(interval: Interval) -> Array:
+    """φ(low) - φ(high) for a lower limit that is the nearer one, in the units of `scaled_mass`."""
+    near, far, width = interval
+    return -jnp.expm1(-0.5 * width * (near + far)) * normal.density(jnp.where(near > 0, 0, near))
+
+
+def _far_density(interval: Interval) -> Array:
+    """At the upper limit, which is the farther one, in the units of `scaled_mass`."""
+    near, far, width = interval
+    return normal.PEAK * jnp.exp(-0.5 * jnp.where(near > 0, width * (near + far), far * far))
+
+
+@jax.custom_jvp
 def scaled_mass(interval: Interval) -> Array:
     """The probability times exp(nearest² / 2), which does not underflow in the tails."""
     return _parts(interval)[0]
 
 
+@jax.jit
+def _shift_slope(interval: Interval) -> Array:
+    """Of `scaled_mass`. Its closed form would cancel in the tails."""
+    zero = jnp.zeros_like(interval.low)
+    return jax.jvp(lambda shift: _parts(interval.minus(-shift))[0], (zero,), (zero + 1,))[1]
+
+
+@scaled_mass.defjvp
+def _scaled_mass_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    upright, shift = _moves(*primals, *tangents)
+    change = fenced(_shift_slope(upright)) * shift + _far_density(upright) * tangents[0].width
+    return scaled_mass(*primals), change
+
+
+@jax.custom_jvp
 def log_mass(interval: Interval) -> Array:
     """The logarithm of the probability, for a positive width."""
     scaled, around, outside = _parts(interval)
     return jnp.where(around, jnp.log1p(-outside), jnp.log(scaled) - 0.5 * interval.nearest() ** 2)
 
 
+@log_mass.defjvp
+def _log_mass_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The shares of the two limits would cancel if they moved together, unlike a shift and a width.
+    upright, shift = _moves(*primals, *tangents)
+    mass = fenced(scaled_mass(*primals))
+    change = _far_density(upright) / mass * tangents[0].width - _gap(upright) / mass * shift
+    return log_mass(*primals), change
+
+
 def mean(interval: Interval) -> Array:
     """Of a standard normal within the interval: (φ(low) - φ(high)) / probability."""
     mirrored = interval.low + interval.high < 0
-    near, far, width = interval.mirrored(mirrored)
-    gap = -jnp.expm1(-0.5 * width * (near + far)) * normal.density(jnp.where(near > 0, 0, near))
+    gap = _gap(interval.mirrored(mirrored))
     return jnp.where(mirrored, -gap, gap) / scaled_mass(interval)
