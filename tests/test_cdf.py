@@ -47,6 +47,21 @@ def test_one_third_and_its_slope():
     assert_allclose(jax.jit(jax.value_and_grad(value))(0.5), [1 / 3, 0.183776], rtol=3e-6)
 
 
+@exhaustive
+def test_slopes_of_many_points_under_one_covariance(rng):
+    # The points fill several chunks, and the last one only in part.
+    def total(x, correlation):
+        lower = [[1, 0], [correlation, jnp.sqrt(1 - correlation**2)]]
+        return jg.Gaussian.from_cholesky([0, 0], lower).cdf(x).sum()
+
+    x = np.float32(2 * rng.standard_normal((2503, 2)))
+    by_point, by_correlation = jax.jit(jax.grad(total, (0, 1)))(x, 0.6)
+    edges = stats.norm.pdf(x) * special.ndtr((x[:, ::-1] - 0.6 * x) / 0.8)
+    assert_allclose(by_point, edges, rtol=1e-4)
+    corners = stats.multivariate_normal.pdf(x, cov=[[1, 0.6], [0.6, 1]])
+    assert_allclose(by_correlation, corners.sum(), rtol=1e-5)
+
+
 @pytest.mark.parametrize("spread", [1, 4])
 @pytest.mark.parametrize("sine", [0.9, 0.3, 1e-2, 1e-5])
 def test_two_dimensions_to_rounding_error_also_in_the_tails(rng, dtype, sine, spread):

@@ -59,11 +59,11 @@ def _check_size(gaussian: Any) -> None:
 def _checked(value: Array, short: Array, gaussian: Any, accuracy: _Accuracy) -> Array:
     if not _is_sampled(gaussian) or checks.is_traced(short):
         return value
-    if (short := checks.fetched(short)).any():
+    if (faults := checks.fetched(short)).any():
         absolute, relative = accuracy.enough
         raise ValueError(
             f"the probability is not within the tolerance ({absolute:g}, and {relative:.0%} of"
-            f" itself) after max_points={accuracy.max_points:,}{checks.positions(short)}; raise"
+            f" itself) after max_points={accuracy.max_points:,}{checks.positions(faults)}; raise"
             " max_points or tolerance. Under jax.jit such a box is NaN, and the rest are returned"
         )
     return value
@@ -74,8 +74,8 @@ def of_gaussian(
 ) -> Array:
     _check_size(gaussian)
     accuracy = _accuracy(tolerance, max_points)
-    results = _of_gaussian(gaussian, x, _as_vector(lower), accuracy=accuracy, log=log)
-    return _checked(*results, gaussian, accuracy)
+    value, short = _of_gaussian(gaussian, x, _as_vector(lower), accuracy=accuracy, log=log)
+    return _checked(value, short, gaussian, accuracy)
 
 
 def of_mixture(
@@ -83,8 +83,8 @@ def of_mixture(
 ) -> Array:
     _check_size(mixture.components)
     accuracy = _accuracy(tolerance, max_points)
-    results = _of_mixture(mixture, x, _as_vector(lower), accuracy=accuracy, log=log)
-    return _checked(*results, mixture.components, accuracy)
+    value, short = _of_mixture(mixture, x, _as_vector(lower), accuracy=accuracy, log=log)
+    return _checked(value, short, mixture.components, accuracy)
 
 
 def _as_vector(lower: Array | None) -> Array | None:

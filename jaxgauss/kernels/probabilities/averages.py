@@ -76,7 +76,7 @@ class _Fixed(NamedTuple):
     """What derivatives hold constant. Any tilt gives an unbiased estimate and slope."""
 
     tilting: tuple[Array, Array]
-    count: Array
+    blocks: Array
     log: Array
 
 
@@ -102,7 +102,7 @@ def _sums(most: int, fixed: _Fixed, numbers: Numbers) -> Sums:
     def add(block: Array, sums: Sums) -> Sums:
         return jax.tree.map(jnp.add, sums, _block_sums(fixed, block, numbers))
 
-    return lax.fori_loop(0 * fixed.count, fixed.count, add, _no_sums(fixed, numbers))
+    return lax.fori_loop(0 * fixed.blocks, fixed.blocks, add, _no_sums(fixed, numbers))
 
 
 @_sums.defjvp
@@ -119,13 +119,13 @@ def _sums_jvp(most: int, primals: Any, tangents: Any) -> Any:
         @jax.checkpoint
         def part(first: Array) -> Sums:
             return lax.cond(
-                first < fixed.count, lambda: total(span // parts, first, numbers), lambda: zero
+                first < fixed.blocks, lambda: total(span // parts, first, numbers), lambda: zero
             )
 
         starts = first + span // parts * jnp.arange(parts, dtype=first.dtype)
         return jax.tree.map(lambda a: a.sum(0), lax.map(part, starts))
 
-    return jax.jvp(partial(total, most, 0 * fixed.count), (numbers,), (tangents[1],))
+    return jax.jvp(partial(total, most, 0 * fixed.blocks), (numbers,), (tangents[1],))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

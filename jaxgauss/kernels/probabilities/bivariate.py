@@ -142,7 +142,7 @@ def _wide(sides: Interval, cosine: Array, sine: Array, known: Array, integral: A
 def _shares(sides: Interval, given: Interval, cosine: Array, sine: Array, integral: Array) -> Array:
     """(2, 2, n): the density along each edge over the probability, both measured from the mode."""
     others, angle = interval.at(sides, slice(None, None, -1)), (cosine[None], sine[None])
-    value, offsets, at_mode = interval.at(_mode(sides, others, *angle), None)
+    value, offsets, at_mode = jax.tree.map(lambda a: a[None], _mode(sides, others, *angle))
     offset, nearest = jnp.concatenate([offsets.low, offsets.high]), at_mode.nearest()
     shift, moving = offset * (cosine / sine)[None, None], at_mode.from_nearest()
     moved = jnp.where(

@@ -57,8 +57,8 @@ class _Best(NamedTuple):
 
 class _Search(NamedTuple):
     best: _Best
-    count: Array
-    """The blocks in its estimate."""
+    blocks: Array
+    """In its estimate."""
     trial: Array
     """The next one."""
     found: Findings
@@ -69,7 +69,7 @@ class _Search(NamedTuple):
         log, error = self.best.estimate.log(), self.best.estimate.error()
         # If a few points have all the weight, they may have missed the mode by any amount.
         error = jnp.where(error > 1, jnp.fmax(error, _SHORTFALL * (self.found.bound - log)), error)
-        error = jnp.maximum(error, _UNSEEN / (BLOCK * self.count.astype(log.dtype)))
+        error = jnp.maximum(error, _UNSEEN / (BLOCK * self.blocks.astype(log.dtype)))
         # No number of points would confirm that a box is empty.
         return jnp.where((log == -jnp.inf) & self.found.empty, 0, error)
 
@@ -87,7 +87,7 @@ def _search(rows: Array, box: Interval, tolerance: Tolerance, most: int) -> _Sea
         log, error = search.best.estimate.log(), search.best.estimate.error()
         trials = jnp.where(log < _RARE, len(_TRIALS), _PLAIN)
         hard = error > jnp.minimum(_HARD * tolerance.at(log), 1)
-        return hard & (search.count == 1) & (search.trial < trials)
+        return hard & (search.blocks == 1) & (search.trial < trials)
 
     def planned(search: _Search) -> tuple[Order, Plan]:
         stiffness = jnp.where(jnp.asarray(by_stiffness)[search.trial], search.found.stiffness, 0)
@@ -107,11 +107,12 @@ def _search(rows: Array, box: Interval, tolerance: Tolerance, most: int) -> _Sea
         tried = _select(~spoilt & (cost <= best.cost), _Best(order, plan, new, cost), best)
         doubled = best._replace(estimate=best.estimate.joined(new))
         trial = jnp.where(spoilt, _PLAIN, trial + 1)
-        return _Search(*_select(fresh, (tried, count), (doubled, 2 * count)), trial, found)
+        best, count = _select(fresh, (tried, count), (doubled, 2 * count))
+        return _Search(best, count, trial, found)
 
     def unsettled(search: _Search) -> Array:
         short = search.error() > tolerance.at(search.best.estimate.log())
-        return trying(search) | (short & (search.count < most))
+        return trying(search) | (short & (search.blocks < most))
 
     types = jax.eval_shape(ordering.chosen, rows, box, rows[0, 0], box.low)
     order, plan = jax.tree.map(jnp.zeros_like, types)
@@ -129,7 +130,7 @@ def note_count(size: int) -> int:
 def _notes(search: _Search) -> Array:
     """The estimate, its error and its blocks, and then the choices behind its plan."""
     order, plan, estimate, _ = search.best
-    parts = jnp.minimum(estimate.log(), 0), search.error(), search.count, *order, *plan[3:]
+    parts = jnp.minimum(estimate.log(), 0), search.error(), search.blocks, *order, *plan[3:]
     return jnp.hstack([a.astype(plan.own.dtype) for a in parts])
 
 
