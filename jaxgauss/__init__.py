@@ -18,7 +18,7 @@ from jaxgauss.estimators.result import Fit
 from jaxgauss.estimators.stream import fit_stream
 from jaxgauss.status import FitError, FitWarning, Status
 
-__version__ = "0.2.2"
+__version__ = "0.3.0"
 
 export.register()
 
