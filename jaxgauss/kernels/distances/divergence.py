@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgauss.kernels.algebra import blocks, lanes, rules
-from jaxgauss.kernels.algebra.layout import fenced, points_to_lanes, to_lanes
+from jaxgauss.kernels.algebra.layout import fenced, points_to_lanes, row_major, to_lanes
 from jaxgauss.kernels.algebra.products import product
 from jaxgauss.kernels.algebra.repair import where_needed
 from jaxgauss.kernels.densities.support import off_support
@@ -71,12 +71,10 @@ def _of_factors(route: Route, a: Array, b: Array, gap: Array) -> tuple[Array, Ar
     return 0.5 * fenced((own + squares)[None] + distance), change, gap
 
 
-def _on_support(route: Route, a: Array, b: Array, gap: Array, size: Array) -> Array:
-    """For Gaussians that may be singular, whose means have this `size`."""
-    order, moved = dependence.free_first(route, b), dependence.is_singular(route, b)
-    a, b = lax.map(
-        lambda lower: dependence.reordered(route, lower, order, moved), jnp.stack([a, b])
-    )
+def _on_support(route: Route, odd: Array, a: Array, b: Array, gap: Array, size: Array) -> Array:
+    """For Gaussians that may be singular in the `odd` lanes, and whose means have this `size`."""
+    order = dependence.free_first(route, b)
+    a, b = lax.map(lambda lower: dependence.reordered(route, lower, order, odd), jnp.stack([a, b]))
     gap, size = (lanes.gather(part, order[:, None], 0) for part in (gap, size))
     value, *departures = _of_factors(route, a, b, gap)
     # Equal supports have their zero pivots in the same rows, and nothing is left in those rows.
@@ -93,21 +91,17 @@ def _on_support(route: Route, a: Array, b: Array, gap: Array, size: Array) -> Ar
     return infinite(value, (unlike[:, None] | (fixed[:, None] & moved)).any(0))
 
 
-def _positive(route: Route, lower: Array) -> Array:
-    return jnp.where(blocks.pivots(route, lower)[None] < 0, -lower, lower)
-
-
 def _kernel(route: Route, a: Array, b: Array, mean_a: Array, mean_b: Array) -> list[Array]:
-    a, b = (_positive(route, to_lanes(route, lower)) for lower in (a, b))
-    gap = points_to_lanes(route, mean_a - mean_b)
+    a, b, gap = to_lanes(route, a), to_lanes(route, b), points_to_lanes(route, mean_a - mean_b)
+    # Reordering also turns a negative pivot, which an optimiser may have left, positive.
+    odd = ~rules.every_row(~((blocks.pivots(route, a) <= 0) | (blocks.pivots(route, b) <= 0)))
 
     def on_support() -> Array:
         size = points_to_lanes(route, abs(mean_a) + abs(mean_b))
-        return _on_support(route.for_repairs(), a, b, gap, size)
+        return _on_support(route.for_repairs(), odd, *map(row_major, (a, b, gap)), size)
 
-    singular = (dependence.is_singular(route, a) | dependence.is_singular(route, b))[None]
-    value = where_needed(route, singular, on_support, _of_factors(route, a, b, gap)[0], heavy=True)
-    return [value.T[..., None]]
+    usual = _of_factors(route, a, b, gap)[0]
+    return [where_needed(route, odd[None], on_support, usual, heavy=True).T[..., None]]
 
 
 def full(a: Array, b: Array, mean_a: Array, mean_b: Array) -> Array:
