@@ -25,7 +25,7 @@ class Status(enum.IntEnum):
 EXPLANATIONS = {
     Status.SINGULAR: (
         "the covariance has no inverse and so no density: there are too few rows, or a column is"
-        " constant or a combination of others"
+        " constant or a combination of others, as far as the floating-point type can tell"
     ),
     Status.EMPTY: "there is no weight, or no more than ddof, or a column is never observed",
     Status.NON_FINITE: (

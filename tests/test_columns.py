@@ -189,3 +189,14 @@ def test_strings_and_lazy_frames_are_refused():
         jg.fit(np.array([["1", 2], ["3", 4]], object))
     with pytest.raises(TypeError, match="collect"):
         jg.fit(frame(make=pl.LazyFrame))
+
+
+@pytest.mark.exhaustive
+def test_outputs_are_matched_to_the_index_of_a_matrix():
+    g, noise = jg.Gaussian.isotropic([1, 2], 1), jg.Gaussian.isotropic([0, 0], 1)
+    matrix, swapped = pd.DataFrame(np.eye(2), index=["u", "v"]), pd.Series({"v": 10, "u": 0})
+    assert_allclose(g.affine(matrix, swapped).mean, [1, 12])
+    assert_allclose(jg.LinearGaussian(matrix, noise).posterior(g, swapped)[0].mean, [0.5, 6], 1e-6)
+    assert_allclose(
+        jg.LinearGaussian(matrix, noise.with_columns(["v", "u"])).predict(g).mean, [2, 1]
+    )

@@ -307,3 +307,38 @@ def test_a_mixture_keeps_weights_that_float32_cannot_hold():
     for weights in [1, 1e-60], [1e-60, 1e-120], [1e200, 1e140]:
         logs = Mixture.from_weights(weights, components).log_weights
         assert_allclose(logs, [0, -60 * np.log(10)], rtol=1e-6)
+
+
+@pytest.mark.exhaustive
+def test_timestamps_in_a_design_matrix_are_refused():
+    t = np.linspace(0, 600, 50)
+    prior, noise = jg.Gaussian.diagonal([0, 0], [1e20, 1e2]), jg.Gaussian.isotropic(0 * t, 0.01)
+    late, early = (jg.LinearGaussian(np.c_[1 + 0 * t, t + start], noise) for start in (1.7e9, 0))
+    z = np.float32(20 + t / 120)
+    with pytest.raises(ValueError, match=r"matrix .*jax_enable_x64"):
+        late.posterior(prior, z)
+    assert np.isnan(jax.jit(lambda z: late.posterior(prior, z).log_evidence)(z))
+    for slope in (f := lambda z: early.posterior(prior, z).gaussian.mean[1]), jax.jit(f):
+        assert_allclose(slope(z), 1 / 120, rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_numpys_covariance_of_a_constant_column_is_taken(rng):
+    x = np.c_[rng.standard_normal((100, 2)), np.full(100, 0.1)]
+    assert 0 < x.var(0)[2] < 1e-30
+    for g in (
+        jg.Gaussian.from_cov(x.mean(0), np.cov(x.T)),
+        jg.Gaussian.diagonal(x.mean(0), x.var(0)),
+    ):
+        assert g.variance[2] == 0
+        assert np.isfinite(g.log_prob(x, allow_singular=True)).all()
+
+
+@pytest.mark.exhaustive
+def test_differences_of_limits_and_of_logits_are_taken_before_rounding():
+    g = jg.Gaussian.isotropic([170], 100)
+    assert_allclose(
+        g.cdf([180.001], lower=[180.0]), 1e-4 * np.exp(-0.50005) / (2 * np.pi) ** 0.5, 1e-5
+    )
+    mixture = jg.Mixture.from_logits([1e8, 1e8 + 1], jg.Gaussian.isotropic([[0], [1]], 1))
+    assert_allclose(mixture.weights, np.array([1, np.e]) / (1 + np.e), rtol=1e-6)

@@ -230,6 +230,16 @@ def test_a_singular_precision_is_refused(rng):
     assert np.isnan(jax.jit(Gaussian.from_precision)(0, root @ root.mT).variance).all()
 
 
+@pytest.mark.exhaustive
+def test_the_pseudo_inverse_in_mixed_units(rng):
+    units = 10 ** np.linspace(-3, 3, 30)
+    rows, new = (np.float32(rng.standard_normal((count, 30)) * units) for count in (5, 4))
+    centred = np.float64(rows) - np.float64(rows).mean(0)
+    source = (new - np.float64(rows).mean(0)) @ np.linalg.pinv(centred / 5**0.5, rcond=1e-10)
+    distance = jax.jit(jg.fit)(rows).model.mahalanobis_squared(new, allow_singular=True)
+    assert_allclose(distance, (source**2).sum(1), rtol=1e-3)
+
+
 def relative_errors(cov, actual, expected):
     """The largest in each problem, with every entry in the units of its own coordinates."""
     spread = np.sqrt(cov.diagonal(0, -2, -1))[:, -actual.shape[1] :]

@@ -84,6 +84,14 @@ def columns(value: Any, known: Columns = None, *, point: bool = False) -> Column
     return labels if labels and (named or set(labels) == set(known or ())) else None
 
 
+def rows(value: Any) -> Columns:
+    """The names of a pandas frame's rows, if its index holds strings."""
+    table = wrapped(value)
+    index = nw.maybe_get_index(table) if is_frame(table) else None
+    labels = () if index is None else tuple(index.tolist())
+    return labels if labels and all(isinstance(label, str) for label in labels) else None
+
+
 def checked(names: Any, size: int) -> Columns:
     """Names that a user gives for `size` coordinates. An empty list stands for none."""
     if names is None:

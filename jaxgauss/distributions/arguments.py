@@ -29,6 +29,13 @@ def _is_clear(gaussian: Any, x: Array, strict: bool) -> bool:
     return (not strict and rounding.is_harmless(x, gaussian._least_pivot)) or not gaussian._suspect
 
 
+class Limits(NamedTuple):
+    high: Array
+    low: Array | None
+    lost: Any
+    """What rounding took from high - low, if anything is known of it."""
+
+
 def _judged(
     name: str, model: Any, exact: Any, x: Array, placed: Callable[[Any], Any], *, strict: bool
 ) -> Any:
@@ -105,11 +112,11 @@ def taken(columns: frames.Columns, kept: Any) -> frames.Columns:
     return columns and tuple(columns[index] for index in kept)
 
 
-def limits(model: Any, upper: Any, lower: Any) -> tuple[Any, Array, Array | None]:
-    """For `cdf`: the model, and the upper and lower limits."""
+def limits(model: Any, upper: Any, lower: Any) -> tuple[Any, Limits]:
+    """For `cdf`: the model and the box."""
     model, x, _ = points(model, upper)
     if lower is None:
-        return model, x, None
+        return model, Limits(x, None, None)
     like = frames.columns(upper, model.columns, point=True)
     exact = checks.in_order("lower", lower, model.columns or like, like=like)
     low = checks.cast(exact, checks.float_type([lower], [exact], x.dtype))
@@ -123,18 +130,21 @@ def limits(model: Any, upper: Any, lower: Any) -> tuple[Any, Array, Array | None
     model = _judged("lower", model, exact, low, as_point, strict=True)
     high = checks.in_order("x", upper, model.columns)
     wide = narrowing.is_wider(high, low.dtype) or narrowing.is_wider(exact, low.dtype)
+    lost = None
     if wide and not checks.is_traced(x, low):
-        _check_widths(checks.fetched(high), checks.fetched(exact), low.dtype)
-    return model, x, low
+        lost = _lost_widths(checks.fetched(high), checks.fetched(exact), low.dtype)
+    return model, Limits(x, low if low.ndim else low[None], lost)
 
 
-def _check_widths(high: np.ndarray, low: np.ndarray, dtype: np.dtype) -> None:
+def _lost_widths(high: np.ndarray, low: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A narrow box's probability is proportional to its widths, whatever the spread."""
     with np.errstate(all="ignore"):
         width = np.atleast_1d(np.subtract(high, low, dtype=float))
         held = np.subtract(high.astype(dtype), low.astype(dtype), dtype=float)
         held = np.where(abs(held) < np.finfo(dtype).tiny, 0, held)
-        change = np.where(np.isfinite(held), abs(held / width - 1), 0)
+        lost = np.where(np.isfinite(held), width - held, 0)
+        change = lost / width
     faults = (width > 0).all(-1) & (np.nansum(change**2, -1) > (2 * rounding.LIMIT) ** 2)
     cause = {f"and x are too close together for {dtype}": faults}
     checks.refuse("lower", cause, f"; widen the box, {USE_FLOAT64}")
+    return lost.astype(dtype)

@@ -12,6 +12,7 @@ from jaxgauss.checks.arrays import is_single
 from jaxgauss.covariances import Covariance
 from jaxgauss.distributions import rounding
 
+_CONSTANT = 1024 * float(np.finfo(np.float64).eps)
 _MATRICES = ("cov", "precision", "lower")
 _TINY = float(np.finfo(np.float32).tiny)
 
@@ -37,8 +38,26 @@ def built(
     gaussian = cls(*factory(mean, *spreads.values()))
     spread = {"lower": least, "precision": 0}.get(name, max(least, 0) ** 0.5)
     if narrowing.is_wider(exact, gaussian.dtype) and not rounding.is_harmless(exact, spread):
+        if own is not None and name in ("cov", "variance"):
+            gaussian = _with_constants(gaussian, factory, exact, own, spreads)
         gaussian = rounding.checked_mean("mean", gaussian, exact)
     return gaussian.with_columns(columns) if columns and len(columns) == gaussian.dim else gaussian
+
+
+def _with_constants(
+    gaussian: Any, factory: Callable[..., Any], mean: Any, variances: np.ndarray, spreads: Any
+) -> Any:
+    """`gaussian`, or the same with zero for each variance that is only the rounding of float64.
+
+    NumPy gives a constant column such a variance, because its mean is not quite the constant.
+    """
+    constant = variances <= (_CONSTANT * checks.fetched(mean)) ** 2
+    if not (constant & (variances > 0)).any():
+        return gaussian
+    (name, scales), *others = spreads.items()
+    constant = constant[..., None] | constant[..., None, :] if name == "cov" else constant
+    scales = np.where(constant, 0, checks.as_array(name, scales))
+    return type(gaussian)(*factory(mean, scales, *(value for _, value in others)))
 
 
 def _own_scales(name: str, scales: Any) -> np.ndarray | None:

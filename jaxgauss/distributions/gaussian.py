@@ -257,6 +257,7 @@ class Gaussian:
 
     def affine(self, A: Any, b: Any = 0) -> "Gaussian":
         """The Gaussian of A y + b (1-27, 1-28), for `A` (..., q, p) of any rank. O(q p (q + p))."""
+        b = checks.in_order("b", b, outputs) if (outputs := frames.rows(A)) else b
         A = checks.in_order("A", A, self.columns) if frames.columns(A, self.columns) else A
         matrix, offset = checks.as_floats(self.dtype, A=A, b=b)
         count = checks.map_rows("A", matrix, self.dim)

@@ -45,6 +45,8 @@ class LinearGaussian:
     """In q dimensions. Its `columns` name the entries of z."""
     _columns: frames.Columns = field(default=None, init=False, repr=False)
     """Those of a matrix that came as a data frame."""
+    _rows: frames.Columns = field(default=None, init=False, repr=False)
+    """The names in its index."""
 
     def __post_init__(self) -> None:
         # The caller may overwrite their array or list later, so this keeps a copy.
@@ -53,6 +55,7 @@ class LinearGaussian:
         matrix = self.matrix
         if frames.wrapped(matrix) is not None:
             object.__setattr__(self, "_columns", frames.columns(matrix))
+            object.__setattr__(self, "_rows", frames.rows(matrix))
             matrix = checks.as_array("matrix", matrix)
         if isinstance(matrix, np.ndarray | list):
             matrix = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, matrix)
@@ -81,7 +84,8 @@ class LinearGaussian:
         each other, the evidence is NaN.
         """
         matrix = self._checked(prior)
-        exact, z = read("z", z, self.noise.columns, prior.dtype, self.noise.dtype, matrix.dtype)
+        outputs = self.noise.columns or self._rows
+        exact, z = read("z", z, outputs, prior.dtype, self.noise.dtype, matrix.dtype)
         z = arguments.refusing_overflow("z", exact, z)
         z = checks.as_vector("z", z, self.noise.dim, "; give one value for each row of the matrix")
         checks.batch_shape(
@@ -90,7 +94,8 @@ class LinearGaussian:
             noise=self.noise.batch_shape,
             z=z.shape[:-1],
         )
-        state, evidence = result = _posterior(prior, matrix, self.noise, z)
+        result = _posterior(prior, matrix, self.noise, z)
+        state, evidence = result = self._judged_by_matrix(prior, matrix, result)
         if narrowing.is_wider(exact, z.dtype):
             state, evidence = self._judged(prior, matrix, exact.reshape(z.shape), z, result)
         state = rounding.checked_result("the mean", state, prior, self.noise)
@@ -124,6 +129,28 @@ class LinearGaussian:
             arguments.incomplete(_predict(prior, matrix, noise), exact, "z")
         return result
 
+    def _in_order(self, matrix: Any, prior: Gaussian) -> Any:
+        if order := frames.order("matrix", self._columns, prior.columns):
+            matrix = matrix[..., order]
+        if order := frames.order("the matrix's index", self._rows, self.noise.columns):
+            matrix = matrix[..., order, :]
+        return matrix
+
+    def _judged_by_matrix(self, prior: Gaussian, matrix: Array, result: Posterior) -> Posterior:
+        """`result`, unless rounding the matrix moved z's mean by much against the noise."""
+        exact, (state, evidence) = checks.as_array("matrix", self.matrix), result
+        if not narrowing.is_wider(exact, matrix.dtype):
+            return result
+        if not (lost := self._in_order(narrowing.lost(exact, matrix.dtype), prior)).any():
+            return result
+        if checks.is_traced(result):
+            faults = rounding.too_coarse(self.noise.structure, _image(state, lost))
+            evidence = jnp.where(jnp.broadcast_to(faults, state.batch_shape), jnp.nan, evidence)
+            return Posterior(rounding.failed_where(faults, state), evidence)
+        error = np.einsum("...qp,...p->...q", lost, checks.fetched(state.mean))
+        rounding.check_errors("matrix", self.noise, error)
+        return result
+
     def _checked(self, prior: Gaussian) -> Array:
         for name, value in {"noise": self.noise, "prior": prior}.items():
             if not isinstance(value, Gaussian):
@@ -132,8 +159,7 @@ class LinearGaussian:
                     " build one with Gaussian.from_cov or Gaussian.diagonal"
                 )
         (matrix,) = checks.as_floats(prior.dtype, self.noise.dtype, matrix=self.matrix)
-        if order := frames.order("matrix", self._columns, prior.columns):
-            matrix = matrix[..., order]
+        matrix = self._in_order(matrix, prior)
         if checks.map_rows("matrix", matrix, prior.dim) != self.noise.dim:
             raise ValueError(
                 f"noise must have one coordinate for each row of the matrix, but has"
@@ -147,6 +173,11 @@ class LinearGaussian:
 
 def _named(gaussian: Gaussian, columns: frames.Columns) -> Gaussian:
     return replace(gaussian, columns=columns) if columns else gaussian
+
+
+@batch.program(None, 2)
+def _image(state: Gaussian, matrix: Array) -> Array:
+    return maps.times(matrix, state.mean)
 
 
 @batch.program(None, 2, None)

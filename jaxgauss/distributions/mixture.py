@@ -56,6 +56,13 @@ class Mixture:
     @classmethod
     def from_logits(cls, logits: Any, components: Gaussian) -> "Mixture":
         """The weights are proportional to exp(`logits`), (..., k). No weight underflows."""
+        if isinstance(given := checks.as_array("logits", logits), np.ndarray) and given.size > 1:
+            # Only their differences count, and rounding must not take those.
+            peak = np.nan_to_num(given.max(-1, keepdims=True), posinf=0, neginf=0)
+            logits = checks.cast(
+                given - peak.astype(float),
+                checks.float_type([logits], [given], getattr(components, "dtype", np.float32)),
+            )
         mixture, invalid = _from_logits(_checked("logits", logits, components), components)
         if not checks.is_traced(mixture):
             checks.refuse("logits", {"hold NaN or +inf, or are all -inf": invalid})

@@ -8,12 +8,12 @@ from jax import Array, lax
 from jaxgauss import checks
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import batch
+from jaxgauss.distributions.arguments import Limits
 from jaxgauss.distributions.log_weights import log_average, shares
 from jaxgauss.kernels.probabilities import box, sobol
 from jaxgauss.kernels.probabilities.cubature import Tolerance
 from jaxgauss.kernels.probabilities.interval import Interval
 
-TOLERANCE: Any = None
 MAX_POINTS = 2**22
 LARGEST_SIZE = 2**11
 """Ordering the variables takes O(p³), and each point O(p²), so beyond this one box takes hours."""
@@ -70,30 +70,28 @@ def _checked(value: Array, short: Array, gaussian: Any, accuracy: _Accuracy) -> 
 
 
 def of_gaussian(
-    gaussian: Any, x: Array, lower: Any, tolerance: Any, max_points: Any, *, log: bool
+    gaussian: Any, limits: Limits, tolerance: Any, max_points: Any, *, log: bool
 ) -> Array:
     _check_size(gaussian)
     accuracy = _accuracy(tolerance, max_points)
-    value, short = _of_gaussian(gaussian, x, _as_vector(lower), accuracy=accuracy, log=log)
+    value, short = _of_gaussian(gaussian, *limits, accuracy=accuracy, log=log)
     return _checked(value, short, gaussian, accuracy)
 
 
 def of_mixture(
-    mixture: Any, x: Array, lower: Any, tolerance: Any, max_points: Any, *, log: bool
+    mixture: Any, limits: Limits, tolerance: Any, max_points: Any, *, log: bool
 ) -> Array:
     _check_size(mixture.components)
     accuracy = _accuracy(tolerance, max_points)
-    value, short = _of_mixture(mixture, x, _as_vector(lower), accuracy=accuracy, log=log)
+    value, short = _of_mixture(mixture, *limits, accuracy=accuracy, log=log)
     return _checked(value, short, mixture.components, accuracy)
 
 
-def _as_vector(lower: Array | None) -> Array | None:
-    return lower if lower is None or lower.ndim else lower[None]
-
-
-def _box(high: Array, low: Array | None) -> Interval:
+def _box(high: Array, low: Array | None, lost: Array | None) -> Interval:
     low = jnp.full_like(high, -jnp.inf) if low is None else low
-    return Interval(*jnp.broadcast_arrays(low, high, high - low))
+    return Interval(
+        *jnp.broadcast_arrays(low, high, high - low if lost is None else high - low + lost)
+    )
 
 
 def _estimate(
@@ -129,19 +127,19 @@ def _judged(
     return _spoilt(value, short), short
 
 
-@batch.program(None, 1, 1)
+@batch.program(None, 1, 1, 1)
 def _of_gaussian(
-    gaussian: Any, high: Array, low: Any, *, accuracy: _Accuracy, log: bool
+    gaussian: Any, high: Array, low: Any, lost: Any, *, accuracy: _Accuracy, log: bool
 ) -> tuple[Array, Array]:
-    logs, error = _estimate(gaussian, _box(high, low), accuracy, log)
+    logs, error = _estimate(gaussian, _box(high, low, lost), accuracy, log)
     return _judged(logs if log else jnp.exp(logs), logs, error, gaussian, accuracy)
 
 
-@batch.program(None, 1, 1)
+@batch.program(None, 1, 1, 1)
 def _of_mixture(
-    mixture: Any, high: Array, low: Any, *, accuracy: _Accuracy, log: bool
+    mixture: Any, high: Array, low: Any, lost: Any, *, accuracy: _Accuracy, log: bool
 ) -> tuple[Array, Array]:
-    sides = Interval(*(a[..., None, :] for a in _box(high, low)))
+    sides = Interval(*(a[..., None, :] for a in _box(high, low, lost)))
     logs, errors = _estimate(mixture.components, sides, accuracy, log)
     log_weights, weights = mixture.log_weights, mixture.weights
     unused = log_weights == -jnp.inf

@@ -148,6 +148,13 @@ def refuse(name: str, faults: Any) -> None:
     checks.refuse(name, {"needs more digits than float32 has": faults}, advice)
 
 
+def check_errors(name: str, gaussian: Any, error: np.ndarray) -> None:
+    """Raise if errors (..., p) that rounding left in points matter under `gaussian`."""
+    error = np.nan_to_num(error, posinf=0, neginf=0)
+    if abs(error).max(initial=0) * gaussian.dim**0.5 > _HARMLESS * gaussian._least_pivot:
+        refuse(name, _faults(gaussian, error, None, strict=False))
+
+
 def failed_where(faults: Array, gaussian: Any) -> Any:
     """`gaussian` with a mean of NaN in the members at fault."""
     faults = jnp.broadcast_to(faults, gaussian.batch_shape)[..., None]

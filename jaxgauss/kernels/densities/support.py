@@ -87,11 +87,16 @@ def log_prob(lower: Array, x: Array, mean: Array) -> Array:
 
 def distance(lower: Array, x: Array, mean: Array) -> Array:
     """Under the pseudo-inverse: the distance of the point of the support that is nearest to x."""
-    fixed, lower, unit, residual = _reordered(lower, x - mean)
-    # The fixed rows of (L + unit)⁻¹ span the directions that are normal to the support.
-    normals = jnp.where(fixed[..., None], factor.inverse(lower + unit), 0)
-    normals = matmul(factor.inverse(_gram_factor(normals, ~fixed)), normals)
-    nearest = residual - maps.times(normals.mT, maps.times(normals, residual))
-    white = density.whiten(lower + unit, nearest, jnp.zeros_like(mean))
+    fixed, lower, _, residual = _reordered(lower, x - mean)
+    # L = (R₁ R₂ B)ᵀ with orthonormal rows in B. The second pass removes the error of the first.
+    basis, inverses = lower.mT, []
+    for _ in range(2):
+        inverses.append(factor.inverse(_gram_factor(basis, fixed)))
+        basis = matmul(inverses[-1], basis)
+    source = maps.times(matmul(inverses[1], inverses[0]).mT, maps.times(basis, residual))
+    # Without a zero pivot, substitution is the more accurate.
+    singular = fixed.any(-1, keepdims=True)
+    regular = jnp.where(singular[..., None], _identity(lower), lower)
+    white = jnp.where(singular, source, density.whiten(regular, residual, jnp.zeros_like(mean)))
     magnitude = abs(residual).sum(-1) + 0 * lower[..., -1, -1]
-    return density.overflowed((jnp.where(fixed, 0, white) ** 2).sum(-1), magnitude)
+    return density.overflowed((white**2).sum(-1), magnitude)
