@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("lowering")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
-MAIN_JOB = ["logpdf", "score_samples", "condition", "posterior", "fit"]
+QUICK_DERIVATIVES = ["logpdf", "score_samples", "fit"]
 ROUTES = {
     "scalar": Route(Arithmetic.SCALAR, tiled=False),
     "lanes": Route(Arithmetic.LANES, tiled=True),
@@ -79,14 +79,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
         rare = [
-            chosen.get("dtype") is np.float64 and item.path.stem != "test_reference_data",
+            chosen.get("dtype") is np.float64,
             chosen.get("route") in ("scalar", "library"),
             "page" in chosen and chosen["page"].name != "README.md",
-            item.path.stem in ("test_thresholds", "test_sharding"),
+            item.path.stem in ("test_thresholds", "test_sharding", "test_reference_data"),
             item.path.stem in ("test_interop", "test_plot", "test_cores") and bool(chosen),
             chosen.get("structure") in ("isotropic", "low_rank"),
             chosen.get("covariance") in ("isotropic", "tied"),
-            item.path.stem == "test_derivatives" and chosen.get("name", "fit") not in MAIN_JOB,
+            item.path.stem == "test_derivatives"
+            and chosen.get("name", "fit") not in QUICK_DERIVATIVES,
         ]
         if any(rare):
             item.add_marker("exhaustive")

@@ -26,6 +26,7 @@ def test_operation(rng, dtype, name, structure):
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "condition"])
+@pytest.mark.exhaustive
 def test_one_dimension_without_a_batch(rng, name):
     conform(name, "full", problem(rng, (), 1, dtype=np.float32))
 
@@ -44,6 +45,7 @@ class TestVariants(chex.TestCase):
 
 
 @pytest.mark.parametrize("name", ["logpdf", "fit", "score_samples", "condition", "posterior"])
+@pytest.mark.exhaustive
 def test_nested_vmap(rng, name):
     conform(
         name, "full", problem(rng, (2, 3), 5, dtype=np.float32), lambda f: jax.vmap(jax.vmap(f))
@@ -60,6 +62,7 @@ SHARED = {
 
 @pytest.mark.parametrize("pattern", SHARED)
 @pytest.mark.parametrize("name", ["logpdf", "condition", "posterior"])
+@pytest.mark.exhaustive
 def test_broadcasting(rng, name, pattern):
     names, index = SHARED[pattern]
     whole = problem(rng, (2, 3), 3, dtype=np.float32)
@@ -69,6 +72,7 @@ def test_broadcasting(rng, name, pattern):
     operations.oracle.assert_close(actual, operations.expected(name, "full", repeated))
 
 
+@pytest.mark.exhaustive
 def test_problem_axes_on_both_sides_of_a_point_axis(rng):
     cov = operations.oracle.covariances(rng, (2, 1, 3), 2)
     x = rng.standard_normal((5, 2, 4, 1, 2))

@@ -124,6 +124,7 @@ def test_second_under_scan_vmap_and_checkpoint(rng):
 
 
 @pytest.mark.parametrize("count", [3, routes.MANY_POINTS])
+@pytest.mark.exhaustive
 def test_a_shared_covariance_has_a_gradient_for_each_point_and_one_for_all(rng, count):
     cov, x = oracle.covariances(rng, (), 3), rng.standard_normal((count, 3))
     pull = oracle.solve(cov, x)

@@ -210,6 +210,7 @@ def test_structured_pairs_form_no_dense_matrix():
 
 
 @pytest.mark.parametrize("function", BOTH)
+@pytest.mark.exhaustive
 def test_gradient_at_the_identity_and_at_equality(function):
     def value(cov):
         b = jg.Gaussian.from_cholesky(jnp.zeros(2), jnp.eye(2))

@@ -50,6 +50,7 @@ def test_a_factor_that_its_covariance_cannot_hold(route):
 
 @pytest.mark.parametrize("size", [2, 12])
 @pytest.mark.parametrize("count", [3, 40])
+@pytest.mark.exhaustive
 def test_an_infinite_point_has_no_density_and_nan_stays_nan(rng, count, size):
     x = np.ones((count, size), np.float32)
     x[0, 0], x[1, 1] = np.inf, np.nan
@@ -79,6 +80,7 @@ def test_posteriors_at_extreme_scales(route, prior, noise, mean, variance):
 
 @pytest.mark.parametrize("seen", [2, 9, 40])
 @pytest.mark.parametrize("vague", [1e2, 1e8])
+@pytest.mark.exhaustive
 def test_a_vague_prior_against_exact_arithmetic(rng, vague, seen):
     matrix, z = np.float32(rng.standard_normal((seen, 3))), np.float32(rng.standard_normal(seen))
     sensor = LinearGaussian(matrix, Gaussian.isotropic(np.zeros(seen), 1))
@@ -109,6 +111,7 @@ def test_a_small_principal_variance_keeps_its_digits(route):
 
 
 @pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.exhaustive
 def test_a_shared_covariance_is_factorised_once(mapped):
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(10**6, 64), (64,), (64, 64)]]
     call = jax.vmap(jg.logpdf, (0, None, None)) if mapped else jg.logpdf
@@ -116,6 +119,7 @@ def test_a_shared_covariance_is_factorised_once(mapped):
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * 4 * 64 * 10**6
 
 
+@pytest.mark.exhaustive
 def test_singular_covariances_of_any_rank_and_scale_are_valid(rng, route):
     root = rng.standard_normal((300, 4, 3)) * (np.arange(3) < rng.integers(0, 4, (300, 1, 1)))
     units = 10.0 ** rng.uniform(-6, 6, (300, 4, 1))
@@ -125,6 +129,7 @@ def test_singular_covariances_of_any_rank_and_scale_are_valid(rng, route):
     assert_array_equal(g.entropy(), -np.inf)
 
 
+@pytest.mark.exhaustive
 def test_a_singular_gaussian_has_samples_and_conditionals(route):
     # y1 repeats y0, and y2 is y0 plus independent noise.
     cov = np.array([[2.0, 2, 2], [2, 2, 2], [2, 2, 3]])
@@ -139,6 +144,7 @@ def test_a_singular_gaussian_has_samples_and_conditionals(route):
             assert_allclose(rest.cov, spread, atol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_an_exact_observation_repeated_changes_nothing(rng, route):
     prior = Gaussian.from_cov(np.zeros(3), oracle.covariances(rng, (50,), 3))
     for row in [[0, 0, 1], [0, 1, 0], [1, -2, 0.5]]:
@@ -151,6 +157,7 @@ def test_an_exact_observation_repeated_changes_nothing(rng, route):
 
 
 @pytest.mark.parametrize("seen", [4, 9, 60])
+@pytest.mark.exhaustive
 def test_exact_and_noisy_observations_of_a_singular_prior(rng, seen):
     root, matrix = rng.standard_normal((4, 3)), rng.standard_normal((seen, 4))
     variance, z = np.ones((2, seen)), rng.standard_normal(seen)

@@ -88,6 +88,7 @@ def test_repairs_and_failures_leave_the_neighbours_bits_alone(rng):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 4, routes.SHORT_DATASET, routes.SHORT_DATASET + 1, 5000])
+@pytest.mark.exhaustive
 def test_singular_data_have_the_right_moments(rng, rows):
     x = rng.standard_normal((3, 30, rows, 4), np.float32) + 10
     if rows > 4:
@@ -110,6 +111,7 @@ def test_data_whose_squares_are_out_of_range(rng, covariance, scale):
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.exhaustive
 def test_long_sums_stay_accurate(rng, covariance):
     # Sorted data defeat a shift by the first rows, and repeated values make errors add up.
     x = np.stack([np.linspace(0, 1, 10**7), np.tile([0.3, 0.1], 5 * 10**6)], 1).astype(np.float32)

@@ -78,6 +78,7 @@ def test_logpdf_takes_numbers_as_jax_does(rng, shapes):
 
 @pytest.mark.parametrize("structure", STRUCTURES)
 @pytest.mark.parametrize("shared", [(2, 3), (3,), ()])
+@pytest.mark.exhaustive
 def test_indexing(rng, structure, shared):
     g = build(structure, rng.standard_normal((2, 3, 2)), oracle.covariances(rng, shared, 2))
     mean, cov = np.asarray(g.mean), np.asarray(g.cov)

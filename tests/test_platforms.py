@@ -23,6 +23,7 @@ PAIRS = [("mean", "cov"), ("offset", "noise")]
 
 @pytest.mark.parametrize("size", [3, 70])
 @pytest.mark.parametrize("name", ["logpdf", "score_samples", "sample", "joint", "posterior", "fit"])
+@pytest.mark.exhaustive
 def test_every_product_has_full_precision_on_a_gpu(rng, name, size):
     def total(arrays):
         return sum(a.sum() for a in jax.tree.leaves(operations.ours(name, "full", arrays)))

@@ -9,6 +9,7 @@ import jaxgauss as jg
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "fit_known_mean"])
+@pytest.mark.exhaustive
 def test_route(route, rng, dtype, name):
     conform(name, "full", problem(rng, (19,), 3, dtype=dtype))
 

@@ -47,6 +47,7 @@ def test_small_cases(fit):
 
 
 @each_function
+@pytest.mark.exhaustive
 def test_a_zero_weight_removes_nan_from_values_and_gradients(fit):
     variance = jax.value_and_grad(lambda *data: fit(*data).model.variance[0], (0, 1))
     value, (by_x, by_weight) = jax.jit(variance)(np.float32([1, 3, np.nan]), np.float32([1, 1, 0]))
@@ -94,6 +95,7 @@ def test_any_split_in_any_order_and_units_merges_to_the_whole(rng, scale):
         oracle.assert_close(cov, oracle.moments(x)[1], units=30)
 
 
+@pytest.mark.exhaustive
 def test_a_ragged_batch(rng):
     x, lengths = rng.standard_normal((5, 50, 3), np.float32), np.array([0, 2, 3, 4, 50])
     live = np.arange(50) < lengths[:, None]
@@ -127,6 +129,7 @@ def test_groups_need_no_memory_for_each_row_s_products():
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 32 * 10**6
 
 
+@pytest.mark.exhaustive
 def test_collinear_and_singular_groups(rng):
     x = collinear(rng, 12, 256, 8, 1e-4)
     x[0, :, 2], x[1, :, 5], x[2, 9, 0] = 3, x[1, :, 1], np.nan
@@ -174,6 +177,7 @@ def test_wrong_labels(arguments, words):
         jg.fit_groups([1, 2, 3], *arguments)
 
 
+@pytest.mark.exhaustive
 def test_merging_collinear_pieces(rng):
     x = collinear(rng, 20, 256, 8, 1e-4)
     pieces = (Moments.from_data(piece) for piece in np.split(x, 64, axis=1))

@@ -26,6 +26,7 @@ def factor_data(rng, rows, size, rank):
 
 @pytest.mark.parametrize("shrinkage", ESTIMATORS)
 @pytest.mark.parametrize("rows", [5, 40])
+@pytest.mark.exhaustive
 def test_shrinkage_agrees_with_scikit_learn(rng, rows, shrinkage):
     x = factor_data(rng, rows, 7, 2)
     fit, theirs = jg.fit(x, shrinkage=shrinkage), ESTIMATORS[shrinkage].fit(x)
