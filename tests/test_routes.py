@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from lowering import usual_path
 from operations import OPERATIONS, conform, problem
 
 import jaxgauss as jg
@@ -17,4 +18,5 @@ def test_route(route, rng, dtype, name):
 def test_the_route_is_really_taken(route):
     text = jax.jit(jg.logpdf).lower(np.ones(3), np.ones(3), np.eye(3)).as_text()
     library = "potrf" in text or "stablehlo.cholesky" in text
-    assert route == ("library" if library else "lanes" if "stablehlo.while" in text else "scalar")
+    loops = "stablehlo.while" in usual_path(jg.logpdf, np.ones(3), np.ones(3), np.eye(3))
+    assert route == ("library" if library else "lanes" if loops else "scalar")
