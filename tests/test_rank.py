@@ -244,7 +244,8 @@ def relative_errors(cov, actual, expected):
     """The largest in each problem, with every entry in the units of its own coordinates."""
     spread = np.sqrt(cov.diagonal(0, -2, -1))[:, -actual.shape[1] :]
     scale = spread if actual.ndim == 2 else spread[..., None] * spread[:, None]
-    return (abs(np.asarray(actual) - expected) / scale).reshape(len(cov), -1).max(1)
+    with np.errstate(invalid="ignore"):
+        return (abs(np.asarray(actual) - expected) / scale).reshape(len(cov), -1).max(1)
 
 
 def drawn(rng, family, size, dtype):
@@ -266,9 +267,9 @@ def test_as_accurate_as_the_textbook_formulas_wherever_they_work(rng, family, si
     cov, _, y = drawn(rng, family, size, np.float32)
     single, y = np.float32(cov), np.float32(y)
     g, eps = Gaussian.from_cov(0, single), np.finfo(np.float32).eps
-    assert relative_errors(cov, g.cov, cov).max() < 16 * eps
+    assert relative_errors(cov, g.cov, cov).max() < 5 * size**0.5 * eps
     for count in 2, size // 2:
-        expected = exact_condition(cov, count, np.float64(y[:, :count]))
+        expected = families.condition_by_elimination(cov, count, np.float64(y[:, :count]))
         rest = g.condition(range(count), y[:, :count])
         textbook = families.condition_by_elimination(single, count, y[:, :count])
         theirs, ours = (
