@@ -109,6 +109,9 @@ def _gap(pivots: Array, taken: Array) -> Array:
     after = jnp.arange(1, size, dtype=jnp.int32)[:, None]
     falls = jnp.where(after <= taken, pivots[:-1] / pivots[1:], 0)
     rank = jnp.where(falls >= _GAP, after, 0).max(0, keepdims=True, initial=0)
+    # Rounding errors differ among themselves, so a plunge to their level outranks any later fall.
+    plunges = (falls > _GAP**6) & (pivots[1:] < size * rules.rounding(pivots))
+    rank = jnp.where(plunges, after, rank).min(0, keepdims=True, initial=size)
     last, before = (
         jnp.where(chosen, falls, 1).max(0, keepdims=True, initial=1)
         for chosen in (after == rank, after < rank)
