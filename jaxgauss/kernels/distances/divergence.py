@@ -98,7 +98,7 @@ def _kernel(route: Route, a: Array, b: Array, mean_a: Array, mean_b: Array) -> l
 
     def on_support() -> Array:
         size = points_to_lanes(route, abs(mean_a) + abs(mean_b))
-        return _on_support(route.for_repairs(), odd, *map(row_major, (a, b, gap)), size)
+        return _on_support(route.for_repairs(), odd, *map(row_major, (a, b, gap, size)))
 
     usual = _of_factors(route, a, b, gap)[0]
     return [where_needed(route, odd[None], on_support, usual, heavy=True).T[..., None]]
