@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
+from jaxgauss.checks import narrowing
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic, LowRank, check_dense
 from jaxgauss.covariances.diagonal import standard_deviation
 from jaxgauss.distributions.batch import align, deepen
@@ -99,7 +100,7 @@ def from_matrix(name: str, mean: Any, matrix: Any) -> tuple[Array, Covariance]:
         checks.as_vector("mean", mean, size, f", and {name} has shape {matrix.shape}")
     batch = checks.batch_shape("", mean=mean.shape[:-1], **{name: matrix.shape[:-2]})
     given = matrix if name == "lower" else checks.as_array(name, given)
-    if isinstance(given, np.ndarray) and not np.can_cast(given.dtype, matrix.dtype):
+    if isinstance(given, np.ndarray) and narrowing.is_wider(given, matrix.dtype):
         with jax.ensure_compile_time_eval():
             lower, failed = _before_rounding(name, given, np.asarray(matrix))
     else:
