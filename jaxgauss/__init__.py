@@ -8,6 +8,7 @@ from jaxgauss.distributions.gaussian import Gaussian, PrincipalAxes
 from jaxgauss.distributions.linear import LinearGaussian, Posterior
 from jaxgauss.distributions.logpdf import logpdf
 from jaxgauss.distributions.mixture import Mixture
+from jaxgauss.engine.primitive import backend
 from jaxgauss.estimators import export
 from jaxgauss.estimators.fit import fit
 from jaxgauss.estimators.gradient_check import GradientCheck, gradient_check
@@ -18,7 +19,7 @@ from jaxgauss.estimators.result import Fit
 from jaxgauss.estimators.stream import fit_stream
 from jaxgauss.status import FitError, FitWarning, Status
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 export.register()
 
@@ -34,6 +35,7 @@ __all__ = [
     "Posterior",
     "PrincipalAxes",
     "Status",
+    "backend",
     "fit",
     "fit_groups",
     "fit_mixture",

@@ -41,9 +41,9 @@ def _update(
     mean: np.ndarray, cov: np.ndarray, matrix: np.ndarray, noise: float, z: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Equations 1-49 and 1-50 as they are written, and the evidence."""
-    spread = matrix @ cov @ matrix.T + noise * np.eye(len(matrix))
-    gain, residual = np.linalg.solve(spread, matrix @ cov), (z - mean @ matrix.T)[:, None]
-    evidence = _log_density(residual, spread)[:, 0]
+    predicted = matrix @ cov @ matrix.T + noise * np.eye(len(matrix))
+    gain, residual = np.linalg.solve(predicted, matrix @ cov), (z - mean @ matrix.T)[:, None]
+    evidence = _log_density(residual, predicted)[:, 0]
     return mean + (residual @ gain)[:, 0], cov - gain.mT @ matrix @ cov, evidence
 
 
@@ -96,12 +96,12 @@ def main(words: Sequence[str] | None = None) -> int:
     half, first = size // 2, x[:, 0]
     if half:
         values = first[:, -half:]
-        centre, spread, _ = _update(mean, cov, np.eye(size)[-half:], 0, report.sampled(values))
+        centre, rest, _ = _update(mean, cov, np.eye(size)[-half:], 0, report.sampled(values))
         report.step(
             "condition",
             lambda: g.condition(range(-half, 0), values),
             lambda g: (g.mean, g.cov),
-            (centre[:, :-half], spread[:, :-half, :-half]),
+            (centre[:, :-half], rest[:, :-half, :-half]),
         )
 
     matrix = rng.normal(0, size**-0.5, (half + 1, size))

@@ -5,18 +5,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jax import Array
 from jax.core import ShapedArray, Tracer
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.multihost_utils import process_allgather
-from jax.extend.core import Primitive
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
+    Literal,
+    Primitive,
+    jaxprs_in_params,
+)
 from jax.extend.mlir.passmanager import PassManager
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, partial_eval
 from jax.interpreters.ad import (
     Zero,
-    defjvp,
-    deflinear2,
     instantiate_zeros,
     is_undefined_primal,
     primitive_jvps,
@@ -26,14 +27,14 @@ from jax.interpreters.mlir import lower_fun
 from jax.lax import linalg
 
 __all__ = [
+    "Literal",
     "ShapedArray",
     "Tracer",
     "Zero",
     "custom_partitioning",
-    "defjvp",
-    "deflinear2",
     "instantiate_zeros",
     "is_undefined_primal",
+    "jaxprs_in_params",
     "lower_fun",
     "process_allgather",
 ]
@@ -45,21 +46,37 @@ def primitive(
     name: str,
     *,
     types: Rule,
-    lower: Rule,
-    lower_on_cpu: Rule | None = None,
+    lower: Rule | None = None,
+    lower_on: dict[str, Rule] | None = None,
     evaluate: Rule | None = None,
     batch: Rule | None = None,
     jvp: Rule | None = None,
     transpose: Rule | None = None,
+    narrow: Rule | None = None,
     multiple_results: bool = False,
 ) -> Primitive:
-    """A JAX primitive with these rules. `batch` is called only if some operand is mapped."""
+    """A JAX primitive with these rules.
+
+    `batch` is called only if some operand is mapped. `narrow` takes which results are used, and
+    gives the parameters with which the primitive has only those.
+    """
     defined = Primitive(f"jaxgauss_{name}")
     defined.multiple_results = multiple_results
     defined.def_abstract_eval(types)
-    mlir.register_lowering(defined, lower)
-    if lower_on_cpu:
-        mlir.register_lowering(defined, lower_on_cpu, platform="cpu")
+    if lower:
+        mlir.register_lowering(defined, lower)
+    for platform, rule in (lower_on or {}).items():
+        mlir.register_lowering(defined, rule, platform=platform)
+    if narrow:
+
+        def pruned(used: list[bool], *arguments: Any) -> Any:
+            # Newer versions of JAX pass one more argument, ahead of the equation.
+            equation = arguments[-1]
+            kept = [own for own, is_used in zip(equation.outvars, used, strict=True) if is_used]
+            narrowed = equation.replace(outvars=kept, params=narrow(used, **equation.params))
+            return [bool(kept)] * len(equation.invars), narrowed if kept else None
+
+        partial_eval.dce_rules[defined] = pruned
     if evaluate:
         defined.def_impl(evaluate)
     if jvp:
@@ -111,13 +128,9 @@ def with_linear_algebra_as(ctx: Any, method: Rule) -> Any:
     return ctx.replace(module_context=usual.replace(lowering_parameters=parameters))
 
 
-def with_row_major_layout(a: Array) -> Array:
-    return with_layout_constraint(a, Layout(tuple(range(a.ndim))))
-
-
-def pallas() -> tuple[Any, Any]:
-    """Pallas and its Mosaic GPU back end, which are slow to import and seldom needed."""
-    from jax.experimental import pallas
-    from jax.experimental.pallas import mosaic_gpu
-
-    return pallas, mosaic_gpu
+def without_dead_code(closed: Any) -> Any:
+    """A jaxpr with the same arguments and results."""
+    jaxpr = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)[
+        0
+    ]
+    return ClosedJaxpr(jaxpr, closed.consts)

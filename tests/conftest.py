@@ -5,19 +5,19 @@ import jax
 import numpy as np
 import pytest
 
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.routes import Arithmetic, Route
+from jaxgauss.engine import operations, xla
 
 pytest.register_assert_rewrite("lowering")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 QUICK_DERIVATIVES = ["logpdf", "score_samples", "fit"]
-ROUTES = {
-    "scalar": Route(Arithmetic.SCALAR, tiled=False),
-    "lanes": Route(Arithmetic.LANES, tiled=True),
-    "library": Route(Arithmetic.LIBRARY, tiled=False),
-}
+BACKENDS = ["llvm", "xla", "accelerator"]
+"""The last is XLA with the code that a GPU gets, whatever the device."""
+_on_xla = xla.run
+xla.run = lambda call, platform, *rest: _on_xla(
+    call, "accelerator" if call.backend == "accelerator" else platform, *rest
+)
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +26,16 @@ def room_for_compiled_code():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", choices=["auto", *BACKENDS], default="auto")
+
+
+@pytest.fixture(autouse=True)
+def default_backend(request):
+    with operations.backend(request.config.getoption("backend")):
+        yield
 
 
 @pytest.fixture
@@ -45,10 +55,9 @@ def dtype(request):
         yield request.param
 
 
-@pytest.fixture(params=ROUTES)
-def route(request):
-    """Each kind of arithmetic in turn, whatever the thresholds would choose."""
-    with routes.forced(ROUTES[request.param]):
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    with operations.backend(request.param):
         yield request.param
 
 
@@ -80,10 +89,10 @@ def pytest_collection_modifyitems(items):
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
         rare = [
             chosen.get("dtype") is np.float64,
-            chosen.get("route") in ("scalar", "library"),
+            chosen.get("backend") in ("xla", "accelerator"),
             "page" in chosen and chosen["page"].name != "README.md",
             item.path.stem in ("test_thresholds", "test_sharding", "test_reference_data"),
-            item.path.stem in ("test_interop", "test_plot", "test_cores") and bool(chosen),
+            item.path.stem in ("test_interop", "test_plot", "test_large_calls") and bool(chosen),
             chosen.get("structure") in ("isotropic", "low_rank"),
             chosen.get("covariance") in ("isotropic", "tied"),
             item.path.stem == "test_derivatives"

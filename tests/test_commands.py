@@ -29,14 +29,6 @@ def test_main_job_refuses_too_few_samples(capsys):
 
 
 @pytest.mark.exhaustive
-def test_route_sweep_checks_every_route_and_names_the_fastest():
-    command = [sys.executable, "-m", "benchmarks.routes", "--sizes", "2", "--works", "logpdf"]
-    command += ["--megabytes", "0.1", "--large", "1"]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
-    assert all(f"{name} " in output for name in ["default", "scalar", "lanes", "library", "from"])
-
-
-@pytest.mark.exhaustive
 def test_benchmark_compares_and_writes_json(tmp_path):
     path = tmp_path / "figures.json"
     command = [sys.executable, "-m", "benchmarks", "--repeats", "1", "--json", path]

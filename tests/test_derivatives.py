@@ -9,7 +9,7 @@ import pytest
 from operations import OPERATIONS, problem
 
 import jaxgauss as jg
-from jaxgauss.kernels import routes
+from jaxgauss.engine import thresholds
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -74,9 +74,9 @@ def test_first_with_structure(rng, name, structure):
 @pytest.mark.parametrize(
     ("name", "structure", "options"),
     [
-        ("score_samples", "full", {"rows": routes.MANY_POINTS}),
-        ("posterior", "full", {"seen": routes.INFORMATION_COUNT}),
-        ("posterior", "diagonal", {"seen": routes.MANY_OBSERVATIONS + 1}),
+        ("score_samples", "full", {"rows": 33}),
+        ("posterior", "full", {"seen": thresholds.INFORMATION_COUNT}),
+        ("posterior", "diagonal", {"seen": 2 * thresholds.INFORMATION_COUNT + 1}),
     ],
 )
 @pytest.mark.exhaustive
@@ -85,7 +85,7 @@ def test_first_beyond_a_threshold(rng, name, structure, options):
 
 
 @pytest.mark.parametrize("name", ["logpdf", "posterior"])
-def test_first_on_each_route(route, rng, name):
+def test_first_on_each_backend(backend, rng, name):
     check(FIRST[1:], *along_a_line(rng, name, "full", problem(rng, (3,), 2)))
 
 
@@ -102,7 +102,7 @@ def test_first_on_each_route(route, rng, name):
 )
 @pytest.mark.exhaustive
 def test_second(rng, name, modes):
-    check(modes, *along_a_line(rng, name, "full", problem(rng, (2,), 2, rows=routes.MANY_POINTS)))
+    check(modes, *along_a_line(rng, name, "full", problem(rng, (2,), 2, rows=33)))
 
 
 @pytest.mark.exhaustive
@@ -123,7 +123,7 @@ def test_second_under_scan_vmap_and_checkpoint(rng):
     check(SECOND[1::2], looped, summed)
 
 
-@pytest.mark.parametrize("count", [3, routes.MANY_POINTS])
+@pytest.mark.parametrize("count", [3, 33])
 @pytest.mark.exhaustive
 def test_a_shared_covariance_has_a_gradient_for_each_point_and_one_for_all(rng, count):
     cov, x = oracle.covariances(rng, (), 3), rng.standard_normal((count, 3))

@@ -119,7 +119,7 @@ def test_large_singular_pairs_and_their_gradients(rng, function):
 
 @exhaustive
 @pytest.mark.parametrize("function", BOTH)
-def test_routes(rng, function, route):
+def test_backends(rng, function, backend):
     compare(rng, function, ["full"] * 2, [(COUNT,), (COUNT,)], SIZE)
 
 

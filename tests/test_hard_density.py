@@ -14,20 +14,20 @@ C = np.log(2 * np.pi)
 ZERO, EYE = np.zeros(2), np.eye(2)
 
 
-def test_columns_of_very_different_scale(route):
+def test_columns_of_very_different_scale(backend):
     cov, x = np.diag([1e-6, 1e6]), [1e-3, 1e3]
     forms = [Gaussian.from_cov(ZERO, cov), Gaussian.diagonal(ZERO, np.diag(cov))]
     assert_allclose([jg.logpdf(x, ZERO, cov), *(g.log_prob(x) for g in forms)], -C - 1, rtol=1e-6)
 
 
-def test_asymmetry_is_an_error_but_one_unit_of_rounding_is_not(route):
+def test_asymmetry_is_an_error_but_one_unit_of_rounding_is_not(backend):
     for call in [Gaussian.from_cov, Gaussian.from_precision, lambda *a: jg.logpdf(ZERO, *a)]:
         with pytest.raises(ValueError, match="symmetric"):
             call(ZERO, [[2, 1], [0, 2]])
         call(ZERO, np.float32([[2, 1], [np.nextafter(np.float32(1), np.float32(2)), 2]]))
 
 
-def test_an_indefinite_matrix_is_named_or_is_nan_alone(route):
+def test_an_indefinite_matrix_is_named_or_is_nan_alone(backend):
     cov = np.array([EYE, [[1, 2], [2, 1]], EYE])
     for call in [jg.logpdf, lambda x, mean, cov: Gaussian.from_cov(mean, cov).log_prob(x)]:
         with pytest.raises(ValueError, match=r"semi-definite at batch position 1$"):
@@ -41,7 +41,7 @@ def test_no_tolerance_is_absolute(cov):
         Gaussian.from_cov(ZERO, cov)
 
 
-def test_a_factor_that_its_covariance_cannot_hold(route):
+def test_a_factor_that_its_covariance_cannot_hold(backend):
     g = Gaussian.from_cholesky(ZERO, [[1, 0], [1, 1e-4]])
     assert_allclose([g.log_prob([1, 1]), g.marginal([1, 0]).log_prob([1, 1])], 6.872463, rtol=1e-6)
     assert_allclose(g.condition([0], [1]).variance, [1e-8], rtol=1e-6)
@@ -71,7 +71,7 @@ def test_an_infinite_point_has_no_density_and_nan_stays_nan(rng, count, size):
         (4, 0, 1, 0),
     ],
 )
-def test_posteriors_at_extreme_scales(route, prior, noise, mean, variance):
+def test_posteriors_at_extreme_scales(backend, prior, noise, mean, variance):
     sensor = LinearGaussian([[1]], Gaussian.from_cov([0], [[noise]]))
     g, evidence = sensor.posterior(Gaussian.from_cov([0], [[prior]]), [1])
     assert_allclose([g.mean[0], g.variance[0]], [mean, variance], rtol=1e-6)
@@ -105,7 +105,7 @@ def test_gradient_of_the_principal_axes_at_equal_variances():
     assert_allclose(jax.grad(total)(np.eye(3)), np.eye(3), atol=1e-6)
 
 
-def test_a_small_principal_variance_keeps_its_digits(route):
+def test_a_small_principal_variance_keeps_its_digits(backend):
     variances, _ = Gaussian.from_cholesky(ZERO, [[1, 0], [1, 1e-4]]).principal_axes()
     assert_allclose(variances, [2, 5e-9], rtol=1e-2)
 
@@ -120,7 +120,7 @@ def test_a_shared_covariance_is_factorised_once(mapped):
 
 
 @pytest.mark.exhaustive
-def test_singular_covariances_of_any_rank_and_scale_are_valid(rng, route):
+def test_singular_covariances_of_any_rank_and_scale_are_valid(rng, backend):
     root = rng.standard_normal((300, 4, 3)) * (np.arange(3) < rng.integers(0, 4, (300, 1, 1)))
     units = 10.0 ** rng.uniform(-6, 6, (300, 4, 1))
     g = Gaussian.from_cov(np.zeros(4), (units * root) @ (units * root).mT)
@@ -130,7 +130,7 @@ def test_singular_covariances_of_any_rank_and_scale_are_valid(rng, route):
 
 
 @pytest.mark.exhaustive
-def test_a_singular_gaussian_has_samples_and_conditionals(route):
+def test_a_singular_gaussian_has_samples_and_conditionals(backend):
     # y1 repeats y0, and y2 is y0 plus independent noise.
     cov = np.array([[2.0, 2, 2], [2, 2, 2], [2, 2, 3]])
     stray = [[2**0.5, 0, 0], [2**0.5, 0, 0], [2**0.5, 1, 0]]
@@ -145,7 +145,7 @@ def test_a_singular_gaussian_has_samples_and_conditionals(route):
 
 
 @pytest.mark.exhaustive
-def test_an_exact_observation_repeated_changes_nothing(rng, route):
+def test_an_exact_observation_repeated_changes_nothing(rng, backend):
     prior = Gaussian.from_cov(np.zeros(3), oracle.covariances(rng, (50,), 3))
     for row in [[0, 0, 1], [0, 1, 0], [1, -2, 0.5]]:
         sensor = LinearGaussian([row], Gaussian.isotropic([0], 0))

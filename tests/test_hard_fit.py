@@ -9,7 +9,6 @@ from operations import STRUCTURES
 
 import jaxgauss as jg
 from jaxgauss import Status
-from jaxgauss.kernels import routes
 
 quiet_fit = jax.jit(jg.fit, static_argnames="covariance")
 
@@ -64,7 +63,7 @@ def test_mild_dependences_that_multiply(rng):
     assert_allclose(fitted_log_determinant(jg.fit(x)), log_determinant(x), rtol=0, atol=2e-3)
 
 
-def test_collinear_data_on_each_route(rng, route):
+def test_collinear_data_on_each_backend(rng, backend):
     x = collinear(rng, 40, 50, 3, 1e-4)
     assert_allclose(fitted_log_determinant(jg.fit(x)), log_determinant(x), rtol=0, atol=0.01)
 
@@ -87,7 +86,7 @@ def test_repairs_and_failures_leave_the_neighbours_bits_alone(rng):
         fit.raise_if_failed()
 
 
-@pytest.mark.parametrize("rows", [1, 3, 4, routes.SHORT_DATASET, routes.SHORT_DATASET + 1, 5000])
+@pytest.mark.parametrize("rows", [1, 3, 4, 64, 64 + 1, 5000])
 @pytest.mark.exhaustive
 def test_singular_data_have_the_right_moments(rng, rows):
     x = rng.standard_normal((3, 30, rows, 4), np.float32) + 10

@@ -12,7 +12,7 @@ from test_missing import holey
 
 import jaxgauss as jg
 from jaxgauss import Gaussian, Mixture, Status
-from jaxgauss.kernels import routes
+from jaxgauss.engine import thresholds
 
 KINDS = {"full": "full", "tied": "tied", "diagonal": "diag", "isotropic": "spherical"}
 quiet_fit = jax.jit(
@@ -63,7 +63,7 @@ def test_a_mixture_against_the_dense_formulas(rng, key):
 
 
 def test_many_points_are_scored_a_component_at_a_time(rng):
-    x = rng.standard_normal((routes.MIXTURE_NUMBERS // 2 + 1, 1), np.float32)
+    x = rng.standard_normal((thresholds.MIXTURE_NUMBERS // 2 + 1, 1), np.float32)
     mixture = Mixture.from_weights([1, 3], Gaussian.isotropic([[0], [1]], 1))
     oracle.assert_close(mixture.log_prob(x)[-9:], mixture.log_prob(x[-9:]))
 

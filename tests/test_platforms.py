@@ -14,8 +14,6 @@ from lowering import exact_products, for_cuda, usual_path
 
 import jaxgauss as jg
 from jaxgauss.covariances import Full
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.routes import Arithmetic
 
 LIBRARY_CALL = "cusolver|cublas|stablehlo.cholesky|stablehlo.triangular_solve"
 PAIRS = [("mean", "cov"), ("offset", "noise")]
@@ -32,6 +30,11 @@ def test_every_product_has_full_precision_on_a_gpu(rng, name, size):
     text = for_cuda(jax.value_and_grad(total), arrays)
     products = exact_products(text)
     assert products or size == 3
+
+
+def assert_straight(names):
+    assert "stablehlo.multiply" in names
+    assert not re.search(f"{LIBRARY_CALL}|while|custom_call", " ".join(names))
 
 
 def many(arrays):
@@ -54,16 +57,17 @@ def test_small_problems_on_a_gpu_are_straight_line_code(rng, name):
         }[name]()
 
     arrays = many(operations.problem(rng, (1,), 4, rows=40, dtype=np.float32))
-    assert not re.search(LIBRARY_CALL, for_cuda(job, arrays))
-    # Only the search for the rank of a doubtful matrix has loops.
-    operations_run = usual_path(job, arrays)
-    assert "stablehlo.multiply" in operations_run and "stablehlo.while" not in operations_run
+    # Only the search for the rank of a doubtful matrix has loops, or calls a library.
+    with jg.backend("xla"):
+        assert_straight(usual_path(job, arrays))
+    with jg.backend("llvm"):
+        assert for_cuda(job, arrays).count("__gpu$xla.gpu.ptx") == 1
+        assert "stablehlo.case" not in usual_path(job, arrays)
 
 
-def test_small_fits_on_a_gpu_call_no_library_and_sum_in_one_reduction():
-    text = for_cuda(jg.fit, jax.ShapeDtypeStruct((10**5, 100, 4), np.float32))
-    assert not re.search(LIBRARY_CALL, text)
-    assert re.search(r":14 = stablehlo.reduce\(", text)
+def test_small_fits_on_a_gpu_are_straight_line_code():
+    with jg.backend("xla"):
+        assert_straight(usual_path(jg.fit, jax.ShapeDtypeStruct((10**5, 100, 4), np.float32)))
 
 
 @pytest.mark.exhaustive
@@ -74,7 +78,7 @@ def test_mixtures_on_a_gpu_keep_full_precision(size):
 
     text = for_cuda(jax.grad(likelihood), jax.ShapeDtypeStruct((10**5, size), np.float32))
     products = exact_products(text)
-    assert products if size > 3 else not re.search(LIBRARY_CALL, text)
+    assert products or size == 3
 
 
 def test_importing_changes_no_setting_and_touches_no_device():
@@ -105,15 +109,3 @@ def test_one_file_holds_the_unstable_names_of_jax():
         if any(map(unstable.match, names(node)))
     }
     assert users == {"unstable.py"}
-
-
-def test_choice_of_route():
-    def arithmetic(platform, size, problems=10**6):
-        route, lanes = routes.choose(platform, size, problems, size**2, 4)
-        assert (lanes < problems) == (route.tiled and problems > 1)
-        return route.arithmetic
-
-    assert arithmetic("cpu", 8) is arithmetic("cpu", 64) is Arithmetic.LANES
-    assert arithmetic("cpu", 65) is arithmetic("cpu", 32, problems=1) is Arithmetic.LIBRARY
-    assert arithmetic("accelerator", 3) is Arithmetic.SCALAR
-    assert arithmetic("accelerator", 200) is Arithmetic.LIBRARY

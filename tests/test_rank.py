@@ -132,7 +132,7 @@ def test_exact_observations_of_a_small_difference():
     assert_allclose(evidence, stats.norm.logpdf(1e-3, scale=1e-3), rtol=1e-5)
 
 
-def test_rotations_of_tiny_entries(route):
+def test_rotations_of_tiny_entries(backend):
     g = Gaussian.from_cov(0, np.eye(3)).affine([[1, 1.05e-19, 1.1e-19], [0, 1, 1]])
     assert_allclose(g.variance, [1, 2], rtol=1e-6)
 

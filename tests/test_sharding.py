@@ -191,12 +191,12 @@ def test_the_gradient_of_a_shared_covariance_is_added_up_in_place(kind):
 
 
 @sharded
-def test_tiles_run_on_shards_that_only_the_compiler_knows_of():
+def test_kernels_run_on_shards_that_only_the_compiler_knows_of():
     x, sharding = clusters((4000, 12, 40)), NamedSharding(mesh_of("auto"), P("d"))
     job = jax.jit(lambda x: jg.logpdf(x[..., 0], x[..., 1], x @ x.mT), in_shardings=sharding)
     compiled = job.lower(x).compile()
     assert exchanged(compiled) == 0
-    assert re.search(r"f32\[2000,12,12\].* while\(", compiled.as_text())
+    assert re.search(r"f32\[2000,1,1,1\].* custom-call\(", compiled.as_text())
 
 
 def test_axis_name_also_joins_the_rows_of_a_vmap():

@@ -1,5 +1,6 @@
 """The conformance suite on both sides of every threshold."""
 
+import math
 from functools import partial
 
 import jax
@@ -8,10 +9,10 @@ import mpmath
 import numpy as np
 import oracle
 import pytest
-from operations import conform, expected, ours, problem
+from operations import OPERATIONS, conform, expected, ours, problem
 
 import jaxgauss as jg
-from jaxgauss.kernels import routes
+from jaxgauss.engine import thresholds
 
 KERNELS = ["logpdf", "log_prob", "condition", "posterior", "fit"]
 
@@ -20,43 +21,43 @@ def sides(threshold):
     return [threshold, threshold + 1]
 
 
-@pytest.mark.parametrize("size", sides(routes.LANES_SIZE["cpu"]))
+@pytest.mark.parametrize("size", [math.isqrt(thresholds.GENERATED_ENTRIES) + d for d in (-40, 1)])
 @pytest.mark.parametrize("name", ["logpdf", "condition"])
 def test_order_at_which_the_library_takes_over(rng, name, size):
     conform(name, "full", problem(rng, (9,), size, dtype=np.float32))
 
 
-@pytest.mark.parametrize("size", sides(routes.FEW_LANES_SIZE))
-@pytest.mark.parametrize("count", sides(routes.FEW_LANES - 1))
+@pytest.mark.parametrize(
+    "size", [math.isqrt(thresholds.GENERATED_ENTRIES // 4) + d for d in (-2, 1)]
+)
+@pytest.mark.parametrize("count", sides(thresholds.FEW_PROBLEMS - 1))
 def test_few_problems(rng, dtype, count, size):
     conform("logpdf", "full", problem(rng, (count,), size, dtype=dtype))
 
 
-@pytest.mark.parametrize(
-    "size", sides(routes.SCALAR_POINT_SIZE) + sides(routes.SCALAR_DISTANCE_SIZE)
-)
-@pytest.mark.parametrize("rows", sides(routes.MANY_POINTS - 1))
+@pytest.mark.parametrize("size", [1, 8, 9, 25])
+@pytest.mark.parametrize("rows", [*sides(thresholds.BLOCK_ROWS // 2), 16, 1500])
 def test_many_points(rng, dtype, rows, size):
     conform("score_samples", "full", problem(rng, (3,), size, rows=rows, dtype=dtype))
 
 
-@pytest.mark.parametrize("seen", sides(routes.INFORMATION_COUNT - 1))
+@pytest.mark.parametrize("seen", sides(thresholds.INFORMATION_COUNT - 1))
 def test_information_form(rng, dtype, seen):
     conform("posterior", "full", problem(rng, (3,), 3, seen=seen, dtype=dtype))
 
 
-@pytest.mark.parametrize("seen", sides(routes.MANY_OBSERVATIONS))
+@pytest.mark.parametrize("seen", sides(2 * thresholds.INFORMATION_COUNT))
 def test_many_observations(rng, dtype, seen):
     conform("posterior", "diagonal", problem(rng, (3,), 3, seen=seen, dtype=dtype))
 
 
 @pytest.mark.parametrize("structure", ["full", "diagonal"])
-@pytest.mark.parametrize("rows", [*sides(routes.BLOCK_ROWS), 5003, routes.TILE_BYTES // 4 + 77])
+@pytest.mark.parametrize("rows", [*sides(thresholds.SEGMENT_ROWS), 5003, 2**19 + 77])
 def test_blocks_of_rows(rng, rows, structure):
     conform("fit", structure, problem(rng, (2,), 2, rows=rows, dtype=np.float32), units=30)
 
 
-@pytest.mark.parametrize("size", sides(routes.JACOBI_SIZE))
+@pytest.mark.parametrize("size", sides(thresholds.JACOBI_ORDER))
 def test_principal_axes(rng, size):
     conform("principal_axes", "full", problem(rng, (9,), size, dtype=np.float32))
 
@@ -88,17 +89,17 @@ def test_principal_axes_do_not_depend_on_their_neighbours(rng):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_several_tiles_and_a_remainder(rng, name):
+def test_several_chunks_and_a_remainder(rng, name):
     conform(name, "full", problem(rng, (1499,), 6, rows=200, dtype=np.float32))
 
 
-@pytest.mark.parametrize("size", [10, 11, 15, 16])
+@pytest.mark.parametrize("size", [8, 9, 11, 12])
 @pytest.mark.parametrize("name", ["logpdf", "log_prob"])
-def test_fused_loops(rng, name, size):
+def test_written_out_or_in_loops(rng, name, size):
     conform(name, "full", problem(rng, (9,), size, dtype=np.float32))
 
 
-@pytest.mark.parametrize("rows", sides(routes.SHORT_NUMBERS[False] // 5))
+@pytest.mark.parametrize("rows", sides(8 * thresholds.BLOCK_ROWS))
 def test_short_datasets(rng, rows):
     arrays = problem(rng, (9,), 5, rows=rows, dtype=np.float32)
     conform("fit", "full", arrays)
@@ -112,10 +113,10 @@ def test_short_datasets(rng, rows):
 
 
 SQUARING = ["properties", "marginal", "affine", "predict", "observed", "impute"]
-SEVERAL_PANELS = 2 * routes.PANEL + 3
+SEVERAL_BLOCKS = 19
 
 
-@pytest.mark.parametrize("size", [*sides(routes.SQUARED_SIZE - 1), SEVERAL_PANELS, 66])
+@pytest.mark.parametrize("size", [*sides(3), SEVERAL_BLOCKS, 82])
 @pytest.mark.parametrize("name", SQUARING)
 def test_roots_by_squaring(rng, name, size):
     conform(
@@ -126,8 +127,8 @@ def test_roots_by_squaring(rng, name, size):
 @pytest.mark.parametrize(
     "name", [*SQUARING, "from_precision", "log_prob", "condition", "posterior", "principal_axes"]
 )
-def test_derivatives_over_several_panels(rng, x64, name):
-    arrays, direction = (problem(rng, (9,), SEVERAL_PANELS, seen=9) for _ in range(2))
+def test_derivatives_over_several_blocks(rng, x64, name):
+    arrays, direction = (problem(rng, (9,), SEVERAL_BLOCKS, seen=9) for _ in range(2))
     step = 1e-6
 
     def total(method, t):
@@ -139,8 +140,7 @@ def test_derivatives_over_several_panels(rng, x64, name):
 
 
 @pytest.mark.parametrize("size", [2, 9])
-def test_gradient_over_several_spans_of_points(rng, x64, monkeypatch, size):
-    monkeypatch.setattr(routes, "point_span", lambda row_bytes: 100)
+def test_gradient_over_several_segments_of_points(rng, x64, backend, size):
     cov, x = oracle.covariances(rng, (), size), rng.standard_normal((341, size))
     weights, pull = rng.standard_normal(len(x)), oracle.solve(cov, x)
     weights[250], x[250] = 0, np.nan
@@ -156,7 +156,7 @@ def test_gradient_over_several_spans_of_points(rng, x64, monkeypatch, size):
     oracle.assert_close(curvature, -weights.sum() * np.linalg.inv(cov), 2000)
 
 
-@pytest.mark.parametrize("size", [routes.SQUARED_SIZE + 1, SEVERAL_PANELS])
+@pytest.mark.parametrize("size", [5, SEVERAL_BLOCKS])
 @pytest.mark.parametrize("pivot", [1e-4, 0])
 def test_squared_roots_keep_a_small_pivot_beside_easy_neighbours(rng, pivot, size):
     lower = np.tile(np.eye(size, dtype=np.float32), (9, 1, 1))
@@ -166,3 +166,14 @@ def test_squared_roots_keep_a_small_pivot_beside_easy_neighbours(rng, pivot, siz
     for root in [g.marginal(range(1, size)), g.affine(np.eye(size)), g.impute(x)]:
         np.testing.assert_allclose(root.cholesky[:, -1, -1], wanted, rtol=1e-3)
     np.testing.assert_allclose(g.principal_axes().variances[4, -1], pivot**2 / 2, 1e-2, 1e-14)
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "fit_known_mean"])
+def test_each_backend(backend, rng, dtype, name):
+    conform(name, "full", problem(rng, (19,), 3, dtype=dtype))
+
+
+@pytest.mark.parametrize("name", ["logpdf", "condition", "posterior", "impute", "fit"])
+def test_the_librarys_reflections(rng, name):
+    with jg.backend("xla"):
+        conform(name, "full", problem(rng, (3,), thresholds.LIBRARY_ORDER + 1, dtype=np.float32))

@@ -6,15 +6,17 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgauss.kernels import routes
 from jaxgauss.kernels.densities import density, support
 from jaxgauss.kernels.factors import factor, spectrum
 
+DENSE_SIZE = 32_768
+"""The largest dense covariance. One more row and it has over 2**30 entries."""
+
 
 def check_dense(size: int) -> None:
-    if size > routes.DENSE_SIZE:
+    if size > DENSE_SIZE:
         raise ValueError(
-            f"a dense covariance of dimension {size:,} is above the limit of {routes.DENSE_SIZE:,};"
+            f"a dense covariance of dimension {size:,} is above the limit of {DENSE_SIZE:,};"
             " use a structured form (Gaussian.diagonal, Gaussian.isotropic, Gaussian.low_rank, or"
             " those values of covariance in fit), or take a marginal first"
         )
@@ -97,8 +99,8 @@ class Covariance(ABC):
         return (self.whiten(x, mean) ** 2).sum(-1)
 
     def log_prob(self, x: Array, mean: Array) -> Array:
-        volume = self.log_determinant()
-        return density.normal_log_density(self.distance(x, mean), volume, mean.shape[-1])
+        log_det = self.log_determinant()
+        return density.normal_log_density(self.distance(x, mean), log_det, mean.shape[-1])
 
     def dense(self) -> Array:
         return factor.covariance(self.root())

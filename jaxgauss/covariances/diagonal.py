@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxgauss.covariances.base import Covariance, embed_diagonal
-from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.densities import density, independent, support
 from jaxgauss.kernels.moments.scatter import row_factor
+from jaxgauss.linalg import rules
 
 
 def standard_deviation(variance: Array) -> Array:
@@ -24,38 +24,38 @@ class Independent(Covariance):
     """Every operation of a covariance whose square root is diagonal."""
 
     @abstractmethod
-    def spread(self) -> Array:
+    def deviation(self) -> Array:
         """The standard deviations, (..., p)."""
 
     def whiten(self, x: Array, mean: Array) -> Array:
-        spread = self.spread()
-        definite = (spread > 0).all(-1, keepdims=True)
-        return jnp.where(definite, (x - mean) / jnp.where(definite, spread, 1), jnp.nan)
+        deviation = self.deviation()
+        definite = (deviation > 0).all(-1, keepdims=True)
+        return jnp.where(definite, (x - mean) / jnp.where(definite, deviation, 1), jnp.nan)
 
     def distance(self, x: Array, mean: Array) -> Array:
-        return independent.misfit(self.spread(), x, mean, volume=False)
+        return independent.misfit(self.deviation(), x, mean, normalised=False)
 
     def log_prob(self, x: Array, mean: Array) -> Array:
-        if self.spread().shape != np.broadcast_shapes(x.shape, mean.shape):
+        if self.deviation().shape != np.broadcast_shapes(x.shape, mean.shape):
             # The logarithms of a shared covariance are taken once.
             return super().log_prob(x, mean)
-        misfit = independent.misfit(self.spread(), x, mean, volume=True)
+        misfit = independent.misfit(self.deviation(), x, mean, normalised=True)
         return density.normal_log_density(misfit, jnp.zeros((), x.dtype), x.shape[-1])
 
     def unwhiten(self, white: Array, mean: Array) -> Array:
-        return mean + self.spread() * white
+        return mean + self.deviation() * white
 
     def log_determinant(self) -> Array:
-        return 2 * rules.logarithm(self.spread()).sum(-1)
+        return 2 * rules.logarithm(self.deviation()).sum(-1)
 
     def variance(self) -> Array:
-        return self.spread() ** 2
+        return self.deviation() ** 2
 
     def factor(self) -> Array:
-        return embed_diagonal(self.spread())
+        return embed_diagonal(self.deviation())
 
     def image(self, matrix: Array) -> Array:
-        return row_factor(matrix.mT * self.spread()[..., None])
+        return row_factor(matrix.mT * self.deviation()[..., None])
 
     def condition(
         self, mean: Array, values: Array, given: tuple[int, ...]
@@ -67,28 +67,28 @@ class Independent(Covariance):
         )
 
     def masked(self, seen: Array) -> "Diagonal":
-        return Diagonal(jnp.where(seen == 0, 1, self.spread()))
+        return Diagonal(jnp.where(seen == 0, 1, self.deviation()))
 
     def impute(self, residual: Array, seen: Array) -> tuple[Array, "Diagonal"]:
-        return jnp.zeros_like(residual), Diagonal(self.spread() * (1 - seen))
+        return jnp.zeros_like(residual), Diagonal(self.deviation() * (1 - seen))
 
     def log_prob_on_support(self, x: Array, mean: Array) -> Array:
-        fixed = self.spread() == 0
-        regular = Diagonal(jnp.where(fixed, 1, self.spread()))
+        fixed = self.deviation() == 0
+        regular = Diagonal(jnp.where(fixed, 1, self.deviation()))
         value = regular.log_prob(jnp.where(fixed & ~jnp.isnan(x), mean, x), mean)
         departed = support.off_support(x - mean, abs(x) + abs(mean), 0)
         return support.restricted(value, fixed, x, departed)
 
     def distance_on_support(self, x: Array, mean: Array) -> Array:
-        fixed = self.spread() == 0
-        regular = Diagonal(jnp.where(fixed, 1, self.spread()))
+        fixed = self.deviation() == 0
+        regular = Diagonal(jnp.where(fixed, 1, self.deviation()))
         return regular.distance(jnp.where(fixed & ~jnp.isnan(x), mean, x), mean)
 
     def dense(self) -> Array:
         return embed_diagonal(self.variance())
 
     def precision(self) -> Array:
-        ones = jnp.ones_like(self.spread())
+        ones = jnp.ones_like(self.deviation())
         return embed_diagonal(self.whiten(ones, 0 * ones) ** 2)
 
     def principal_axes(self) -> tuple[Array, Array]:
@@ -111,7 +111,7 @@ class Diagonal(Independent):
     def parameters(self) -> dict[str, Array]:
         return {"variance": self.scale**2}
 
-    def spread(self) -> Array:
+    def deviation(self) -> Array:
         # An optimiser may have stepped past zero.
         return abs(self.scale)
 

@@ -29,7 +29,7 @@ class Full(Covariance):
         return maps.unwhiten(self.lower, white, mean)
 
     def log_determinant(self) -> Array:
-        return factor.volume(self.lower)
+        return factor.log_determinant(self.lower)
 
     def variance(self) -> Array:
         return factor.variance(triangles.lower_part(self.lower))

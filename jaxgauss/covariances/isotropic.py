@@ -21,7 +21,7 @@ class Isotropic(Independent):
     def parameters(self) -> dict[str, Array]:
         return {"variance": self.scale**2}
 
-    def spread(self) -> Array:
+    def deviation(self) -> Array:
         return jnp.broadcast_to(abs(self.scale)[..., None], (*self.scale.shape, self.size))
 
     def take(self, kept: tuple[int, ...]) -> "Isotropic":

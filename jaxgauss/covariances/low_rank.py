@@ -9,11 +9,11 @@ from jax import Array
 
 from jaxgauss.covariances.base import Covariance, check_dense, embed_diagonal
 from jaxgauss.covariances.diagonal import Diagonal
-from jaxgauss.kernels.algebra.products import matmul
 from jaxgauss.kernels.densities import density, low_rank, maps
 from jaxgauss.kernels.densities.maps import times
 from jaxgauss.kernels.factors import ridge
 from jaxgauss.kernels.updates import regression, update
+from jaxgauss.linalg import matmul
 
 
 @jax.tree_util.register_dataclass
@@ -51,12 +51,12 @@ class LowRank(Covariance):
         return self._terms(0 * self.scale, 0 * self.scale)[1]
 
     def distance(self, x: Array, mean: Array) -> Array:
-        distance, volume = self._terms(x, mean)
-        return jnp.where(jnp.isfinite(volume), distance, jnp.nan)
+        distance, log_det = self._terms(x, mean)
+        return jnp.where(jnp.isfinite(log_det), distance, jnp.nan)
 
     def log_prob(self, x: Array, mean: Array) -> Array:
-        distance, volume = self._terms(x, mean)
-        return density.normal_log_density(distance, volume, mean.shape[-1])
+        distance, log_det = self._terms(x, mean)
+        return density.normal_log_density(distance, log_det, mean.shape[-1])
 
     def variance(self) -> Array:
         return self.scale**2 + (self.loadings**2).sum(-1)

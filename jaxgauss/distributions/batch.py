@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import checks
-from jaxgauss.kernels.engine import shards
+from jaxgauss.engine import shards
 
 Tree = TypeVar("Tree")
 
@@ -52,23 +52,18 @@ def program(*cores: int | None) -> Callable[[Callable[..., Any]], Callable[..., 
     return decorate
 
 
-def over_datasets(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function of a distribution and its datasets, whose rows may then be sharded too."""
-    return shards.spread(jax.jit(function), lambda model, x: (len(model.batch_shape), x.ndim - 2))
-
-
 def with_row_axis(model: Any) -> Any:
     """A distribution with one more batch axis, of size 1, to meet the rows of datasets."""
     depth = len(model.batch_shape)
     return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, depth), model)
 
 
-def spread(leaf: Array, shape: tuple[int, ...]) -> Array:
+def broadcast(leaf: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(leaf, shape + leaf.shape[len(shape) :])
 
 
 def flatten(tree: Tree, shape: tuple[int, ...], core: int) -> Tree:
-    """`tree` spread over the batch `shape` as one axis. Each leaf keeps its last `core` axes."""
+    """`tree` broadcast to the batch `shape` as one axis. Each leaf keeps its last `core` axes."""
 
     def one(leaf: Array) -> Array:
         own = leaf.shape[leaf.ndim - core :]

@@ -18,12 +18,12 @@ _TINY = float(np.finfo(np.float32).tiny)
 
 
 def built(
-    cls: Any, factory: Callable[..., tuple[Array, Covariance]], mean: Any, **spreads: Any
+    cls: Any, factory: Callable[..., tuple[Array, Covariance]], mean: Any, **given: Any
 ) -> Any:
-    """The Gaussian from `factory(mean, *spreads)`. The first of `spreads` sets the scales."""
-    name, scales = next(iter(spreads.items()))
+    """The Gaussian from `factory(mean, *given)`. The first of `given` sets the scales."""
+    name, scales = next(iter(given.items()))
     if is_single(mean) and is_single(scales):
-        return cls(*factory(mean, *spreads.values()))
+        return cls(*factory(mean, *given.values()))
     columns = frames.columns(mean, point=True)
     if name != "isotropic" and (own := frames.columns(scales, columns, point=True)):
         mean = checks.in_order("mean", mean, own) if columns else mean
@@ -35,17 +35,21 @@ def built(
         label = "variance" if name == "isotropic" else name
         dtype = checks.float_type([mean, scales], [exact, checks.as_array(label, scales)])
         narrowing.refuse_underflow(label, own, dtype)
-    gaussian = cls(*factory(mean, *spreads.values()))
-    spread = {"lower": least, "precision": 0}.get(name, max(least, 0) ** 0.5)
-    if narrowing.is_wider(exact, gaussian.dtype) and not rounding.is_harmless(exact, spread):
+    gaussian = cls(*factory(mean, *given.values()))
+    deviation = {"lower": least, "precision": 0}.get(name, max(least, 0) ** 0.5)
+    if narrowing.is_wider(exact, gaussian.dtype) and not rounding.is_harmless(exact, deviation):
         if own is not None and name in ("cov", "variance"):
-            gaussian = _with_constants(gaussian, factory, exact, own, spreads)
+            gaussian = _with_constants(gaussian, factory, exact, own, given)
         gaussian = rounding.checked_mean("mean", gaussian, exact)
     return gaussian.with_columns(columns) if columns and len(columns) == gaussian.dim else gaussian
 
 
 def _with_constants(
-    gaussian: Any, factory: Callable[..., Any], mean: Any, variances: np.ndarray, spreads: Any
+    gaussian: Any,
+    factory: Callable[..., Any],
+    mean: Any,
+    variances: np.ndarray,
+    given: Any,
 ) -> Any:
     """`gaussian`, or the same with zero for each variance that is only the rounding of float64.
 
@@ -54,7 +58,7 @@ def _with_constants(
     constant = variances <= (_CONSTANT * checks.fetched(mean)) ** 2
     if not (constant & (variances > 0)).any():
         return gaussian
-    (name, scales), *others = spreads.items()
+    (name, scales), *others = given.items()
     constant = constant[..., None] | constant[..., None, :] if name == "cov" else constant
     scales = np.where(constant, 0, checks.as_array(name, scales))
     return type(gaussian)(*factory(mean, scales, *(value for _, value in others)))

@@ -12,9 +12,8 @@ from jaxgauss.covariances import Covariance, Full, Isotropic, LowRank
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import batch
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.distances import divergence, divergence_low_rank, transport
+from jaxgauss.linalg import rules
 
 
 def kl_divergence(a: Gaussian, b: Gaussian) -> Array:
@@ -59,26 +58,27 @@ def _matched(a: Any, b: Any) -> Gaussian:
     return b if order is None else b.marginal(order)
 
 
-def _spread(structure: Independent) -> Array:
+def _deviation(structure: Independent) -> Array:
     """The standard deviations (..., p), or (..., 1) if they are all alike."""
-    return structure.scale[..., None] if isinstance(structure, Isotropic) else structure.spread()
+    return structure.scale[..., None] if isinstance(structure, Isotropic) else structure.deviation()
 
 
 def _as_low_rank(structure: Covariance) -> LowRank:
     if isinstance(structure, LowRank):
         return structure
     assert isinstance(structure, Independent)
-    return LowRank(structure.spread(), jnp.zeros_like(structure.spread())[..., None])
+    return LowRank(structure.deviation(), jnp.zeros_like(structure.deviation())[..., None])
 
 
 @batch.program(None, None)
 def _kl_divergence(a: Gaussian, b: Gaussian) -> Array:
     first, second, means = a.structure, b.structure, (a.mean, b.mean)
     if isinstance(first, Independent) and isinstance(second, Independent):
-        return divergence.independent(_spread(first), _spread(second), *means)
+        return divergence.independent(_deviation(first), _deviation(second), *means)
     if not isinstance(first, Full) and not isinstance(second, Full):
         one, other = _as_low_rank(first), _as_low_rank(second)
-        if a.dim > routes.DENSE_RANKS * max(one.loadings.shape[-1], other.loadings.shape[-1]):
+        # The low-rank method treats twice the rank in coordinates densely, so it needs more.
+        if a.dim > 4 * max(one.loadings.shape[-1], other.loadings.shape[-1]):
             return divergence_low_rank.divergence(
                 one.scale, other.scale, one.loadings, other.loadings, *means
             )
@@ -90,7 +90,9 @@ def _wasserstein(a: Gaussian, b: Gaussian) -> Array:
     first, second = a.structure, b.structure
     if isinstance(first, Independent) and isinstance(second, Independent):
         alike = isinstance(first, Isotropic) and isinstance(second, Isotropic)
-        shape = transport.squared_gap(_spread(first), _spread(second)) * (a.dim if alike else 1)
+        shape = transport.squared_gap(_deviation(first), _deviation(second)) * (
+            a.dim if alike else 1
+        )
     else:
         shape = transport.squared_bures(first.factor(), second.factor())
     return _length(a.mean - b.mean, shape)

@@ -1,7 +1,7 @@
 """A batch of multivariate Gaussians."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -23,8 +23,8 @@ from jaxgauss.distributions import (
     rounding,
     saving,
 )
+from jaxgauss.engine import buffers
 from jaxgauss.kernels.densities import density, maps, noise
-from jaxgauss.kernels.engine import buffers
 
 
 class PrincipalAxes(NamedTuple):
@@ -66,9 +66,9 @@ class Gaussian:
     def __new__(cls, *fields: Any, **named: Any) -> "Gaussian":
         # JAX rebuilds trees by keyword, and users may write `Gaussian(0, None)` as axes for `vmap`.
         if (fields or named) and "structure" not in named:
-            spread = fields[1] if len(fields) > 1 else 1.0
-            if not isinstance(spread, Covariance) and any(
-                map(construction.is_data, (spread, *fields))
+            second = fields[1] if len(fields) > 1 else 1.0
+            if not isinstance(second, Covariance) and any(
+                map(construction.is_data, (second, *fields))
             ):
                 raise TypeError(
                     "build a Gaussian with a factory, such as Gaussian.from_cov(mean, cov) or"
@@ -161,22 +161,22 @@ class Gaussian:
     @property
     def cov(self) -> Array:
         """Σ, of shape (*batch_shape, p, p)."""
-        return _derived(self, method="dense")
+        return _derived(self, method=type(self.structure).dense)
 
     @property
     def cholesky(self) -> Array:
         """The lower triangle L with Σ = L Lᵀ. Under a zero pivot its column is zero."""
-        return _derived(self, method="factor")
+        return _derived(self, method=type(self.structure).factor)
 
     @property
     def precision(self) -> Array:
         """Σ⁻¹, or NaN where Σ is singular."""
-        return _derived(self, method="precision")
+        return _derived(self, method=type(self.structure).precision)
 
     @property
     def variance(self) -> Array:
         """The diagonal of Σ, of shape (*batch_shape, p)."""
-        return _derived(self, method="variance")
+        return _derived(self, method=type(self.structure).variance)
 
     def log_prob(self, x: Any, *, observed: Any = None, allow_singular: bool = False) -> Array:
         """ln f(x) (1-17) for `x` (..., p), which broadcasts against the batch. O(p²) a point.
@@ -189,7 +189,7 @@ class Gaussian:
         """
         model, x, observed = arguments.points(self, x, observed)
         if observed is None and not allow_singular:
-            return _at_points(model, x, method="log_prob")
+            return _at_points(model, x, method=type(self.structure).log_prob)
         return _log_prob(model, x, observed, singular=bool(allow_singular))
 
     def score_samples(self, x: Any) -> Array:
@@ -202,7 +202,8 @@ class Gaussian:
         A singular Gaussian gives NaN. `allow_singular` takes the pseudo-inverse of Σ, as
         scikit-learn does, so the part of x - mean that lies off the support is ignored.
         """
-        method = "distance_on_support" if allow_singular else "distance"
+        kind = type(self.structure)
+        method = kind.distance_on_support if allow_singular else kind.distance
         return _at_points(*arguments.points(self, x)[:2], method=method)
 
     def whiten(self, x: Any) -> Array:
@@ -210,7 +211,7 @@ class Gaussian:
 
         S is `cholesky`, except under a low-rank covariance.
         """
-        return _at_points(*arguments.points(self, x)[:2], method="whiten")
+        return _at_points(*arguments.points(self, x)[:2], method=type(self.structure).whiten)
 
     def cdf(
         self,
@@ -253,7 +254,7 @@ class Gaussian:
 
     def principal_axes(self) -> PrincipalAxes:
         """The eigenvalues of Σ, largest first, and its eigenvectors in columns (1-23). O(p³)."""
-        return PrincipalAxes(*_derived(self, method="principal_axes"))
+        return PrincipalAxes(*_derived(self, method=type(self.structure).principal_axes))
 
     def affine(self, A: Any, b: Any = 0) -> "Gaussian":
         """The Gaussian of A y + b (1-27, 1-28), for `A` (..., q, p) of any rank. O(q p (q + p))."""
@@ -297,7 +298,7 @@ class Gaussian:
 
     def broadcast(self) -> "Gaussian":
         """The same batch with each shared covariance repeated, so that `vmap` can map over it."""
-        return self._passed_on(jax.tree.map(lambda a: batch.spread(a, self.batch_shape), self))
+        return self._passed_on(jax.tree.map(lambda a: batch.broadcast(a, self.batch_shape), self))
 
     def _passed_on(self, result: "Gaussian", kept: Any = None) -> "Gaussian":
         """`result` with what this one knows outside its pytree, for the coordinates in `kept`."""
@@ -326,37 +327,37 @@ class Gaussian:
 
 
 def assemble(mean: Array, structure: Covariance, shared: tuple[int, ...]) -> Gaussian:
-    """A Gaussian whose mean is spread over the batch shape `shared` of its covariance."""
-    return Gaussian(batch.spread(mean, np.broadcast_shapes(mean.shape[:-1], shared)), structure)
+    """A Gaussian whose mean is broadcast to the batch shape `shared` of its covariance."""
+    return Gaussian(batch.broadcast(mean, np.broadcast_shapes(mean.shape[:-1], shared)), structure)
 
 
 @batch.program(None)
-def _derived(gaussian: Gaussian, *, method: str) -> Any:
-    values = getattr(gaussian.structure, method)()
-    return jax.tree.map(lambda a: batch.spread(a, gaussian.batch_shape), values)
+def _derived(gaussian: Gaussian, *, method: Callable[..., Any]) -> Any:
+    values = method(gaussian.structure)
+    return jax.tree.map(lambda a: batch.broadcast(a, gaussian.batch_shape), values)
 
 
 @batch.program(None, 1)
-def _at_points(gaussian: Gaussian, x: Array, *, method: str) -> Array:
-    return getattr(gaussian.structure, method)(x, gaussian.mean)
+def _at_points(gaussian: Gaussian, x: Array, *, method: Callable[..., Any]) -> Array:
+    return method(gaussian.structure, x, gaussian.mean)
 
 
-@batch.over_datasets
+@buffers.jit
 def _score_samples(gaussian: Gaussian, x: Array) -> Array:
-    return _at_points(batch.with_row_axis(gaussian), x, method="log_prob")
+    return _at_points(batch.with_row_axis(gaussian), x, method=type(gaussian.structure).log_prob)
 
 
 @partial(buffers.jit, static_argnums=2)
 def _sample(gaussian: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
     sources = gaussian.structure.sources(gaussian.dim)
     white = noise.normal(key, (*shape, *gaussian.batch_shape, sources), gaussian.mean)
-    return _at_points(gaussian, white, method="unwhiten")
+    return _at_points(gaussian, white, method=type(gaussian.structure).unwhiten)
 
 
 @batch.program(None)
 def _entropy(gaussian: Gaussian) -> Array:
-    volume = batch.spread(gaussian.structure.log_determinant(), gaussian.batch_shape)
-    return 0.5 * (volume + gaussian.dim * math.log(2 * math.pi * math.e))
+    log_det = batch.broadcast(gaussian.structure.log_determinant(), gaussian.batch_shape)
+    return 0.5 * (log_det + gaussian.dim * math.log(2 * math.pi * math.e))
 
 
 @batch.program(None, 2, 1)

@@ -16,10 +16,10 @@ from jaxgauss.covariances import Full, check_dense
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import arguments, batch, rounding
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra.products import matmul
+from jaxgauss.engine import thresholds
 from jaxgauss.kernels.densities import density, maps
 from jaxgauss.kernels.updates import regression, update
+from jaxgauss.linalg import matmul
 
 
 class Posterior(NamedTuple):
@@ -201,25 +201,26 @@ def _joint(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
     shared = np.broadcast_shapes(lower.shape[:-2], matrix.shape[:-2], own.shape[:-2])
     # [[L, 0], [A L, N]] is triangular as it stands.
     top = jnp.pad(lower, [(0, 0)] * (lower.ndim - 1) + [(0, noise.dim)])
-    bottom = jnp.concatenate([batch.spread(a, shared) for a in (matmul(matrix, lower), own)], -1)
+    bottom = jnp.concatenate([batch.broadcast(a, shared) for a in (matmul(matrix, lower), own)], -1)
     mean = maps.affine(matrix, prior.mean, noise.mean)
     return Gaussian(
-        jnp.concatenate([batch.spread(prior.mean, mean.shape[:-1]), mean], -1),
-        Full(jnp.concatenate([batch.spread(top, shared), bottom], -2)),
+        jnp.concatenate([batch.broadcast(prior.mean, mean.shape[:-1]), mean], -1),
+        Full(jnp.concatenate([batch.broadcast(top, shared), bottom], -2)),
     )
 
 
 @batch.program(None, 2, None, 1)
 def _posterior(prior: Gaussian, matrix: Array, noise: Gaussian, z: Array) -> Posterior:
-    many = max(routes.MANY_OBSERVATIONS, 2 * prior.dim)
+    # Up to this many observations, making the noise dense costs less than the regression.
+    many = max(2 * thresholds.INFORMATION_COUNT, 2 * prior.dim)
     if isinstance(noise.structure, Independent) and noise.dim > many:
-        spread = noise.structure.spread()
+        deviation = noise.structure.deviation()
         result = regression.posterior(
-            matrix, prior.structure.factor(), spread, prior.mean, z - noise.mean
+            matrix, prior.structure.factor(), deviation, prior.mean, z - noise.mean
         )
     else:
         lower, own = prior.structure.root(), noise.structure.root()
         result = update.posterior(matrix, lower, own, prior.mean, z, noise.mean)
-    lower, mean, distance, volume = result
-    evidence = density.normal_log_density(distance, volume, noise.dim)
+    lower, mean, distance, log_det = result
+    evidence = density.normal_log_density(distance, log_det, noise.dim)
     return Posterior(Gaussian(mean, Full(lower)), evidence)

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra.rules import along, nonzero
+from jaxgauss.engine.fusion import short_max, short_sum
+from jaxgauss.linalg.rules import nonzero
 
 _LARGEST_EXPONENT = 80
 """Its exponential is finite in float32, so zero times that is still zero."""
@@ -36,7 +37,7 @@ def _terms(log_weights: Array, scores: Array) -> tuple[Array, Array, Array]:
     log_weights = jnp.moveaxis(log_weights.astype(scores.dtype), -1, 0)
     unused = log_weights == -jnp.inf
     joint = scores + jnp.where(unused, 0, log_weights)
-    peak = along(lax.stop_gradient(jnp.where(unused, -jnp.inf, joint)), 0, add=False)
+    peak = short_max(lax.stop_gradient(jnp.where(unused, -jnp.inf, joint)))
     peak = lax.optimization_barrier(jnp.where(peak == -jnp.inf, 0, peak))
     gap = joint - peak[None]
     capped = jnp.minimum(jnp.where(jnp.isnan(gap), -jnp.inf, gap), _LARGEST_EXPONENT)
@@ -53,7 +54,7 @@ def log_average(log_weights: Array, scores: Array) -> Array:
 
     def log_sum(scores: Array) -> Array:
         terms, _, peak = _terms(log_weights, scores)
-        return jnp.log(along(terms, 0)) + peak
+        return jnp.log(short_sum(terms)) + peak
 
     return log_sum(scores) - log_sum(_no_scores(log_weights).astype(scores.dtype))
 
@@ -62,12 +63,12 @@ def shares(log_weights: Array, scores: Array | None = None) -> Array:
     """weights · exp(scores), scaled to add up to 1, of shape (..., k)."""
     terms = _terms(log_weights, _no_scores(log_weights) if scores is None else scores)[0]
     terms = lax.optimization_barrier(terms)
-    return jnp.moveaxis(terms / lax.optimization_barrier(along(terms, 0))[None], 0, -1)
+    return jnp.moveaxis(terms / lax.optimization_barrier(short_sum(terms))[None], 0, -1)
 
 
 def log_shares(log_weights: Array, scores: Array | None = None) -> Array:
     """The logarithm of `shares`."""
     terms, gap, _ = _terms(log_weights, _no_scores(log_weights) if scores is None else scores)
-    total = along(terms, 0)[None]
+    total = short_sum(terms)[None]
     logs = jnp.where(gap == -jnp.inf, terms / total - jnp.inf, gap - jnp.log(total))
     return jnp.moveaxis(logs, 0, -1)

@@ -14,8 +14,8 @@ from jaxgauss.checks import frames, narrowing
 from jaxgauss.checks.arrays import is_single
 from jaxgauss.covariances import check_dense
 from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.engine import buffers, shards
 from jaxgauss.kernels.densities import density
-from jaxgauss.kernels.engine import shards
 
 
 def logpdf(x: Any, mean: Any, cov: Any, allow_singular: bool | None = False) -> Array:
@@ -91,8 +91,7 @@ def _depths(x: Array, mean: Array, cov: Array) -> tuple[int, ...]:
     return x.ndim - 1, mean.ndim - 1, cov.ndim - 2
 
 
-@partial(shards.spread, leading=_depths)
-@partial(jax.jit, static_argnames="complete")
+@partial(buffers.jit, static_argnames="complete")
 def _logpdf(x: Array, mean: Array, cov: Array, *, complete: bool) -> tuple[Array, Array]:
     value = shards.on_each(
         partial(density.logpdf, complete=complete), (x, mean, cov), _depths(x, mean, cov)

@@ -16,9 +16,8 @@ from jaxgauss.checks import narrowing
 from jaxgauss.distributions import arguments, batch, construction, probability, rounding
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.distributions.log_weights import log_average, log_shares, logarithm, shares
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.engine import buffers
+from jaxgauss.engine import buffers, thresholds
+from jaxgauss.linalg import matmul
 
 
 @jax.tree_util.register_dataclass
@@ -237,7 +236,7 @@ def _assembled(log_weights: Array, components: Gaussian) -> Mixture:
     """With both parts in one type, and over the batch shape to which they broadcast."""
     shape = np.broadcast_shapes(log_weights.shape, components.batch_shape)
     components = batch.deepen(components, len(shape) - len(components.batch_shape))
-    components = Gaussian(batch.spread(components.mean, shape), components.structure)
+    components = Gaussian(batch.broadcast(components.mean, shape), components.structure)
     dtype = np.result_type(log_weights.dtype, components.dtype)
     mixture = Mixture(log_weights=jnp.broadcast_to(log_weights, shape), components=components)
     return jax.tree.map(lambda leaf: leaf.astype(dtype), mixture)
@@ -278,7 +277,7 @@ def _moments(mixture: Mixture, *, second: bool) -> Array:
     return (weights[..., None] * mixture.components.cov).sum(-3) + matmul((weights * gaps).mT, gaps)
 
 
-@batch.over_datasets
+@buffers.jit
 def _score_samples(mixture: Mixture, x: Array) -> Array:
     return _log_prob(batch.with_row_axis(mixture), x, None)
 
@@ -300,7 +299,7 @@ def _scores(mixture: Mixture, x: Array, seen: Array | None) -> Array:
     numbers = math.prod(np.broadcast_shapes(x.shape[:-1], mixture.batch_shape)) * mixture.dim
     shared = numbers // max(math.prod(mixture.batch_shape), 1)
     total = numbers * mixture.log_weights.shape[-1]
-    if total > routes.MIXTURE_NUMBERS or shared > routes.COMPONENT_NUMBERS:
+    if total > thresholds.MIXTURE_NUMBERS or shared > thresholds.SPAN_NUMBERS:
         return _over_components(
             lambda *a: (None, a[2].log_prob(x, observed=observed)), None, mixture
         )[1]

@@ -14,9 +14,9 @@ from jaxgauss.checks import narrowing
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic, LowRank, check_dense
 from jaxgauss.covariances.diagonal import standard_deviation
 from jaxgauss.distributions.batch import align, deepen
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.engine import buffers, shards
+from jaxgauss.engine import buffers, shards
 from jaxgauss.kernels.factors import factor
+from jaxgauss.linalg import rules
 
 _NOT_FINITE = "holds NaN or infinity"
 
@@ -27,7 +27,7 @@ def _full(matrix: Array, make: Callable[[Array], Array]) -> tuple[Array, Array]:
 
 
 _broadcast = buffers.jit(jnp.broadcast_to, static_argnums=1)
-_factorised = shards.spread(jax.jit(_full, static_argnames="make"), lambda a: [a.ndim - 2])
+_factorised = buffers.jit(_full, static_argnames="make")
 
 
 def _diagonal(variance: Array, size: int) -> tuple[Covariance, Array]:
@@ -54,7 +54,7 @@ def _structured(make: Any, shape: tuple[int, ...], parameter: Any) -> tuple[Any,
 
 
 def _build(make: Any, shape: tuple[int, ...], mean: Array, parameter: Any) -> tuple[Any, ...]:
-    return _spread(mean, shape), *_structured(make, shape, parameter)
+    return _over_batch(mean, shape), *_structured(make, shape, parameter)
 
 
 def _matrix_faults(name: str, matrix: Array, invalid: Array) -> dict[str, Any]:
@@ -63,8 +63,8 @@ def _matrix_faults(name: str, matrix: Array, invalid: Array) -> dict[str, Any]:
         hint = "is not lower triangular (transpose an upper factor; pass a covariance to from_cov)"
         return {_NOT_FINITE: ~finite, hint: invalid}
     matrix = jnp.asarray(matrix)
-    spread = jnp.sqrt(abs(matrix.diagonal(0, -2, -1)))
-    scale = spread[..., None] * spread[..., None, :]
+    deviation = jnp.sqrt(abs(matrix.diagonal(0, -2, -1)))
+    scale = deviation[..., None] * deviation[..., None, :]
     skew = jnp.isnan(rules.symmetrised(matrix, matrix.mT, scale)).any((-2, -1))
     kind = "definite" if name == "precision" else "semi-definite"
     return {_NOT_FINITE: ~finite, "is not symmetric": skew, f"is not positive {kind}": invalid}
@@ -107,10 +107,10 @@ def from_matrix(name: str, mean: Any, matrix: Any) -> tuple[Array, Covariance]:
         lower, failed = _factorised(matrix, make=_MATRICES[name])
     if not checks.is_traced(mean, lower) and failed:
         checks.refuse(name, _matrix_faults(name, matrix, jnp.isnan(lower[..., 0, 0])))
-    return _spread(mean, (*batch, size)), Full(deepen(lower, len(batch) + 2 - lower.ndim))
+    return _over_batch(mean, (*batch, size)), Full(deepen(lower, len(batch) + 2 - lower.ndim))
 
 
-def _spread(mean: Any, shape: tuple[int, ...]) -> Array:
+def _over_batch(mean: Any, shape: tuple[int, ...]) -> Array:
     """A mean that needs no change is not copied."""
     ready = isinstance(mean, Array) and mean.shape == shape and not checks.is_traced(mean)
     return mean if ready else _broadcast(mean, shape)

@@ -100,7 +100,7 @@ def _estimate(
     """The log-probability and its relative error."""
     structure, mean = gaussian.structure, gaussian.mean
     if isinstance(structure, Independent):
-        value = box.independent(structure.spread(), sides, mean)
+        value = box.independent(structure.deviation(), sides, mean)
         return value, jnp.zeros_like(value)
     budget = accuracy.aim, accuracy.max_points
     return box.full(structure.factor(), sides, mean, budget, near_one=log)

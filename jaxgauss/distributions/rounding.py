@@ -46,9 +46,9 @@ def _root(structure: Covariance) -> tuple[Any, Any]:
     return structure.scale[..., None] if isinstance(structure, Isotropic) else structure.scale, None
 
 
-def _inverse(spreads: Any) -> Any:
+def _inverse(deviations: Any) -> Any:
     """1 / spreads, but 0 for a coordinate that is fixed, since it has no density to change."""
-    return 1 / spreads.__array_namespace__().where(spreads > 0, spreads, np.inf)
+    return 1 / deviations.__array_namespace__().where(deviations > 0, deviations, np.inf)
 
 
 def _estimate(structure: Covariance, size: Any) -> Any:
@@ -89,11 +89,11 @@ def least_pivot(structure: Covariance) -> float:
         return float(_root(structure)[0].min())
 
 
-def is_harmless(values: Any, spread: float) -> bool:
-    """The quickest way to clear a mean or an observation: it is not large against any `spread`."""
+def is_harmless(values: Any, deviation: float) -> bool:
+    """The quickest way to clear a mean or an observation: it is not large against `deviation`."""
     if not isinstance(values, np.ndarray) or values.size > _ON_HOST:
         return False
-    return float(abs(values).max(initial=0)) * 2**-24 <= _HARMLESS * spread
+    return float(abs(values).max(initial=0)) * 2**-24 <= _HARMLESS * deviation
 
 
 def pivots(structure: Covariance) -> Array:
@@ -104,8 +104,8 @@ def pivots(structure: Covariance) -> Array:
 def too_coarse(structure: Covariance, error: Any) -> Array:
     """Whether errors (..., p) pass the limit, judged by each coordinate's own pivot."""
     structure, error = jax.lax.stop_gradient((structure, jnp.asarray(error)))
-    spreads = jnp.sqrt(structure.variance()), pivots(structure)
-    error, marginal, own = jnp.broadcast_arrays(abs(error), *spreads)
+    deviations = jnp.sqrt(structure.variance()), pivots(structure)
+    error, marginal, own = jnp.broadcast_arrays(abs(error), *deviations)
     squares = jnp.where(error > _HARMLESS * marginal, error * _inverse(own), 0) ** 2
     return squares.sum(-1) > LIMIT**2
 
@@ -126,12 +126,12 @@ def _faults(gaussian: Any, error: np.ndarray, x: Any, strict: bool) -> np.ndarra
             white = np.where(singular, np.where(rough, 2 * LIMIT**2, 0), white)
         if not (found := np.array(white > LIMIT**2)).any():
             return found
-        spread = checks.fetched(jnp.sqrt(gaussian.variance))
+        deviation = checks.fetched(jnp.sqrt(gaussian.variance))
 
     def chosen(a: Any) -> np.ndarray:
         return np.broadcast_to(checks.fetched(a), (*found.shape, gaussian.dim))[found].astype(float)
 
-    inverse, distance = _inverse(chosen(spread)), 0
+    inverse, distance = _inverse(chosen(deviation)), 0
     if x is not None:
         with np.errstate(all="ignore"):
             distance = np.nansum(((chosen(x) - chosen(gaussian.mean)) * inverse) ** 2, -1)

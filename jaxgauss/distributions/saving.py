@@ -10,7 +10,7 @@ from jax import Array
 from jaxgauss import checks
 from jaxgauss.covariances import Covariance
 from jaxgauss.distributions import construction, parameters
-from jaxgauss.kernels.engine import buffers
+from jaxgauss.engine import buffers
 
 _KINDS: dict[str, tuple[Callable[..., tuple[Array, Covariance]], tuple[str, ...]]] = {
     "full": (partial(parameters.from_matrix, "lower"), ("mean", "lower")),

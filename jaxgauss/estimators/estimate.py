@@ -1,5 +1,6 @@
 """From centred moments to a `Fit`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,41 +12,44 @@ from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import rounding
 from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.engine.primitive import run
 from jaxgauss.estimators import shrinkage
 from jaxgauss.estimators.factor_analysis import factor_analysis
 from jaxgauss.estimators.options import Options
 from jaxgauss.estimators.result import Fit
 from jaxgauss.estimators.summary import Summary, row_weight
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.rules import safe_root
 from jaxgauss.kernels.densities import density
+from jaxgauss.linalg import diagonal, rules
+from jaxgauss.linalg.rules import safe_root
 from jaxgauss.status import Status
 
 
-def pooled(spread: Array, shares: Array | None = None) -> Isotropic:
+def pooled(deviation: Array, shares: Array | None = None) -> Isotropic:
     """The root of the mean square, or of the mean weighted by `shares`, with no overflow."""
-    peak = lax.stop_gradient(spread).max(-1)
-    squares = (spread / rules.nonzero(peak)[..., None]) ** 2
+    peak = lax.stop_gradient(deviation).max(-1)
+    squares = (deviation / rules.nonzero(peak)[..., None]) ** 2
     mean = squares.mean(-1) if shares is None else (squares * shares).sum(-1)
-    return Isotropic(peak * safe_root(mean), spread.shape[-1])
+    return Isotropic(peak * safe_root(mean), deviation.shape[-1])
 
 
-def judged(model: Gaussian, count: Array, empty: Array, options: Options, distance: Array) -> Fit:
+def with_status(
+    model: Gaussian, count: Array, empty: Array, options: Options, distance: Array
+) -> Fit:
     """The fit of `model` to rows whose squared distances add up to `distance`."""
-    volume = model.structure.log_determinant()
+    log_det = model.structure.log_determinant()
     causes = {
         Status.EMPTY: empty,
-        Status.NON_FINITE: jnp.isnan(volume) | (volume == jnp.inf),
-        Status.SINGULAR: volume == -jnp.inf,
+        Status.NON_FINITE: jnp.isnan(log_det) | (log_det == jnp.inf),
+        Status.SINGULAR: log_det == -jnp.inf,
         Status.LOW_PRECISION: too_fine(model.structure, model.mean) | _underflows(count),
     }
     return Fit(
         model=model,
         status=first_cause(causes),
         count=count,
-        log_likelihood=density.normal_log_density(distance, count * volume, count * model.dim),
-        iterations=jnp.zeros(volume.shape, jnp.int32),
-        shrinkage=jnp.zeros_like(volume),
+        log_likelihood=density.normal_log_density(distance, count * log_det, count * model.dim),
+        iterations=jnp.zeros(log_det.shape, jnp.int32),
+        shrinkage=jnp.zeros_like(log_det),
         parameters=options.parameters(model.dim),
     )
 
@@ -53,18 +57,31 @@ def judged(model: Gaussian, count: Array, empty: Array, options: Options, distan
 def too_fine(structure: Covariance, size: Array) -> Array:
     """Whether rounding a mean or a point of about `size` (..., p) changes log-densities."""
     structure, size = lax.stop_gradient((structure, size))
-    pivots = rounding.pivots(structure)
+    if isinstance(structure, Full):
+        return run(_too_fine_kernel, [structure.lower], [size], [(1,)])[0][..., 0] != 0
+    distance = None if isinstance(structure, Independent) else structure.distance
+    return _too_fine(rounding.pivots(structure), distance, size)
+
+
+def _too_fine_kernel(lower: Array, size: Array) -> list[Array]:
+    found = _too_fine(diagonal(lower)[None], lambda *a: density.distance(lower, *a), size)
+    return [found[:, None].astype(size.dtype)]
+
+
+def _too_fine(
+    pivots: Array, distance: Callable[[Array, Array], Array] | None, size: Array
+) -> Array:
     # Numbers below the smallest normal one are flushed to zero.
     error = jnp.maximum(rounding.unit(size), float(jnp.finfo(size.dtype).tiny))
     found = (jnp.where(pivots > 0, error / pivots, 0) ** 2).sum(-1) > rounding.LIMIT**2
-    if isinstance(structure, Independent):
+    if distance is None:
         return found
     # An error also counts against the pivots of the coordinates that depend on it. Irregular signs
     # and sizes keep the errors of two columns from cancelling in their sum or their difference.
     turn = np.cos(2.4 * np.arange(size.shape[-1]))
     pattern = ((np.sign(turn) + turn) / 3).astype(size.dtype)
     error = error * jnp.broadcast_to(pattern, error.shape)
-    return found | (structure.distance(error, jnp.zeros_like(error)) > rounding.LIMIT**2)
+    return found | (distance(error, jnp.zeros_like(error)) > rounding.LIMIT**2)
 
 
 def _underflows(count: Array) -> Array:
@@ -73,7 +90,7 @@ def _underflows(count: Array) -> Array:
     return (count > 0) & (count < float(limits.tiny / limits.eps))
 
 
-def with_squares_judged(fit: Fit) -> Fit:
+def with_underflow_flagged(fit: Fit) -> Fit:
     """For a fit that adds up squares without scaling them, which may then underflow."""
     limits, squares = jnp.finfo(fit.count.dtype), lax.stop_gradient(fit.model.variance)
     squares = squares * jnp.minimum(fit.count, 1)[..., None]
@@ -122,18 +139,20 @@ def estimate(
 
     if options.covariance == "low_rank":
         structure, outcome = factor_analysis(scaled, options.rank, options.max_iter, options.tol)
-        fit = judged(Gaussian(mean, structure), count, empty, options, _distance(structure, root))
+        fit = with_status(
+            Gaussian(mean, structure), count, empty, options, _distance(structure, root)
+        )
         late = (fit.status == int(Status.OK)) & ~outcome.converged.reshape(count.shape)
         status = jnp.where(late, int(Status.NOT_CONVERGED), fit.status)
         return replace(fit, status=status, iterations=outcome.iterations.reshape(count.shape))
     if options.covariance == "full":
         structure = Full(scaled)
     else:
-        spread = safe_root((scaled**2).sum(-1)) if summary.full else scaled
-        structure = Diagonal(spread) if options.covariance == "diagonal" else pooled(spread)
+        deviation = safe_root((scaled**2).sum(-1)) if summary.full else scaled
+        structure = Diagonal(deviation) if options.covariance == "diagonal" else pooled(deviation)
     if options.rule is None and options.shrinkage is None:
         # At the estimate, the rows' squared distances add up to p (n - ddof).
-        return judged(Gaussian(mean, structure), count, empty, options, size * (count - spent))
+        return with_status(Gaussian(mean, structure), count, empty, options, size * (count - spent))
 
     if options.shrinkage is None:
         rows = count / row_weight(summary.typical)
@@ -147,5 +166,5 @@ def estimate(
         structure = shrinkage.shrunk(structure, share)
     distance = _distance(structure, root if root.ndim > mean.ndim else root[..., None])
     return replace(
-        judged(Gaussian(mean, structure), count, empty, options, distance), shrinkage=share
+        with_status(Gaussian(mean, structure), count, empty, options, distance), shrinkage=share
     )

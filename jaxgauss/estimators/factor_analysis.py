@@ -7,11 +7,10 @@ from jax import Array
 
 from jaxgauss.covariances import LowRank
 from jaxgauss.estimators.iteration import Outcome, fixed_point, largest
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.algebra.rules import safe_root
 from jaxgauss.kernels.factors import spectrum
 from jaxgauss.kernels.moments.scatter import row_factor
+from jaxgauss.linalg import matmul, rules
+from jaxgauss.linalg.rules import safe_root
 
 
 def _best_loadings(rank: int, log_noise: Array, root: Array) -> tuple[Array, Array, Array]:
@@ -46,11 +45,11 @@ def factor_analysis(
 ) -> tuple[LowRank, Outcome]:
     """For the sample covariance root rootᵀ, with `root` (..., p, m). O(p m²) a step."""
     *batch, size, width = root.shape
-    spread = safe_root((root**2).sum(-1, keepdims=True))
-    unit = (root / rules.nonzero(spread)).reshape(-1, size, width)
+    deviation = safe_root((root**2).sum(-1, keepdims=True))
+    unit = (root / rules.nonzero(deviation)).reshape(-1, size, width)
     unit = jnp.pad(unit, ((0, 0), (0, 0), (0, max(rank - width, 0))))
     start = jnp.full(unit.shape[:2], -0.7, root.dtype)
     outcome = fixed_point(partial(_step, rank), start, unit, max_iter, tol)
     loadings = _best_loadings(rank, outcome.parameters, unit)[0].reshape(*batch, size, rank)
     scale = jnp.exp(0.5 * outcome.parameters).reshape(*batch, size)
-    return LowRank(spread[..., 0] * scale, spread * loadings), outcome
+    return LowRank(deviation[..., 0] * scale, deviation * loadings), outcome

@@ -11,6 +11,9 @@ from jax import Array, lax
 
 from jaxgauss import checks
 from jaxgauss.distributions.batch import flatten
+from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.engine import shards
+from jaxgauss.engine.shards import Axes
 from jaxgauss.estimators import inputs, shrinkage, summary
 from jaxgauss.estimators.estimate import estimate
 from jaxgauss.estimators.inputs import Data
@@ -19,11 +22,9 @@ from jaxgauss.estimators.narrowing import rounded
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.estimators.summary import Summary
-from jaxgauss.kernels.algebra.rules import safe_root
-from jaxgauss.kernels.engine import shards
-from jaxgauss.kernels.engine.shards import Axes
 from jaxgauss.kernels.moments.groups import Groups
 from jaxgauss.kernels.moments.rows import weighted
+from jaxgauss.linalg.rules import safe_root
 
 
 def fit(
@@ -39,7 +40,7 @@ def fit(
     max_iter: int = 10_000,
     tol: float | None = None,
     axis_name: Any = None,
-) -> Fit:
+) -> Fit[Gaussian]:
     """Fit a Gaussian to each dataset in `x` (..., n, p) (1-18, 1-19). O(n p²), or O(n p).
 
     A dataset that cannot be fitted well has a `status` that says why, and harms no other. A direct

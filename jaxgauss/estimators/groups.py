@@ -9,15 +9,16 @@ from jax import Array
 
 from jaxgauss import checks
 from jaxgauss.covariances import check_dense
+from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.engine import shards
 from jaxgauss.estimators import inputs, shrinkage, summary
-from jaxgauss.estimators.estimate import estimate, with_squares_judged
+from jaxgauss.estimators.estimate import estimate, with_underflow_flagged
 from jaxgauss.estimators.inputs import Data
 from jaxgauss.estimators.membership import BATCHED, Labelled
 from jaxgauss.estimators.missing import fit_incomplete
 from jaxgauss.estimators.narrowing import Source, rounded
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, reported
-from jaxgauss.kernels.engine import shards
 from jaxgauss.kernels.moments import groups
 
 _FACTORIZE = "pandas.factorize(keys) turns any keys into labels 0, 1, 2, ..."
@@ -32,23 +33,42 @@ def fit_groups(
     num_groups: int | None = None,
     *,
     weights: Any = None,
+    covariance: str = "full",
+    ddof: Any = 0,
+    mean: Any = None,
+    shrinkage: Any = None,
+    missing: str = "flag",
+    rank: int | None = None,
+    max_iter: int = 10_000,
+    tol: float | None = None,
     axis_name: Any = None,
-    **options: Any,
-) -> Fit:
+) -> Fit[Gaussian]:
     """Fit a Gaussian to the rows of `x` (n, p) that have each label. O(n p²).
 
     `labels` (n,) are integers in any order, and a negative or masked one leaves its row out.
     `num_groups` defaults to the largest label plus one, and must be given under a transformation.
     `weights` (n,) and the other options are those of `fit`. Memory is O(n p + groups · p²).
     """
-    x, weights, dtype, columns = table = inputs.table(x, weights, options.get("mean"))
+    x, weights, dtype, columns = table = inputs.table(x, weights, mean)
     if x.ndim != 2 or (weights is not None and weights.ndim != 1):
         raise ValueError(
             f"x must be one table (n, p) with weights (n,), but has shape {x.shape};"
             " use jax.vmap for a batch of tables"
         )
     labels, count = _labels(labels, len(x), num_groups)
-    settings = checked((count, x.shape[1]), dtype, columns, **options)
+    settings = checked(
+        (count, x.shape[1]),
+        dtype,
+        columns,
+        covariance=covariance,
+        ddof=ddof,
+        mean=mean,
+        shrinkage=shrinkage,
+        rank=rank,
+        max_iter=max_iter,
+        tol=tol,
+        missing=missing,
+    )
     if settings.mean is not None and settings.mean[0].ndim > 2:
         raise ValueError(f"mean must have shape (p,) or (groups, p), not {settings.mean[0].shape}")
     if settings.correlated:
@@ -126,8 +146,8 @@ def _fit_groups(
     if options.mean is not None:
         moments = summary.about(moments, *options.mean)
     if options.rule != "ledoit_wolf":
-        return with_squares_judged(estimate(moments, options))
+        return with_underflow_flagged(estimate(moments, options))
     mean = moments.mean if origin is None else moments.mean - origin
     shared = mean, moments.mean_error, shrinkage.mean_variance(moments.root, moments.count)
     fourth = members.sum(_fourth_terms, shared, x)[:, 0]
-    return with_squares_judged(estimate(moments, options, fourth=fourth))
+    return with_underflow_flagged(estimate(moments, options, fourth=fourth))

@@ -8,8 +8,8 @@ from jax import Array
 
 from jaxgauss import checks
 from jaxgauss.checks import frames
-from jaxgauss.kernels.engine import shards
-from jaxgauss.kernels.engine.shards import Axes, WithRows
+from jaxgauss.engine import shards
+from jaxgauss.engine.shards import Axes, WithRows
 
 
 class Data(NamedTuple):

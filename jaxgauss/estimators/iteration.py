@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgauss.distributions import batch
-from jaxgauss.kernels.engine import shards
+from jaxgauss.engine import shards
 
 Step = Callable[[Any, Any, Array | None], tuple[Any, Array]]
 """Its last argument says which problems are still running. It may skip the others.

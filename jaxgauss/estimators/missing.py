@@ -10,18 +10,17 @@ from jax import Array, lax
 from jaxgauss.covariances import Diagonal, Full
 from jaxgauss.covariances.base import embed_diagonal
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.estimators.estimate import judged, lost_to_ddof, pooled, with_squares_judged
+from jaxgauss.estimators.estimate import lost_to_ddof, pooled, with_status, with_underflow_flagged
 from jaxgauss.estimators.iteration import fixed_point, largest
 from jaxgauss.estimators.options import Options
 from jaxgauss.estimators.result import Fit
 from jaxgauss.estimators.summary import typical_weight
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.products import matmul
-from jaxgauss.kernels.algebra.rules import safe_root
 from jaxgauss.kernels.densities import density, maps
 from jaxgauss.kernels.factors import factor
 from jaxgauss.kernels.moments.groups import Groups
 from jaxgauss.kernels.updates import masked
+from jaxgauss.linalg import matmul, rules
+from jaxgauss.linalg.rules import safe_root
 from jaxgauss.status import Status
 
 
@@ -49,17 +48,19 @@ def _columns(groups: Groups, x: Array, known: Any) -> tuple[Array, tuple[Array, 
 
 
 def _row_terms(shared: Any, x: Array) -> Array:
-    (shift, offset), spread, mean, whitener = shared
+    (shift, offset), deviation, mean, whitener = shared
     # A column without spread says nothing about the others, so it counts as missing throughout.
-    seen = ~jnp.isnan(x) & (spread > 0)
-    standard = jnp.where(seen, (x - shift) - offset, 0) / jnp.where(spread > 0, spread, 1)
+    seen = ~jnp.isnan(x) & (deviation > 0)
+    standard = jnp.where(seen, (x - shift) - offset, 0) / jnp.where(deviation > 0, deviation, 1)
     return masked.expectations(whitener, jnp.where(seen, standard - mean, 0), seen.astype(x.dtype))
 
 
 def _expect(parameters: Any, data: Any) -> tuple[Array, Array, Array]:
-    (mean, lower), (groups, x, centre, spread, count) = parameters, data
+    (mean, lower), (groups, x, centre, deviation, count) = parameters, data
     size = x.shape[1]
-    sums = groups.sum(_row_terms, (centre, spread, mean, factor.inverse(lower)), x) / count[:, None]
+    sums = (
+        groups.sum(_row_terms, (centre, deviation, mean, factor.inverse(lower)), x) / count[:, None]
+    )
     return sums[:, : size * size].reshape(-1, size, size), sums[:, size * size : -1], sums[:, -1]
 
 
@@ -88,42 +89,42 @@ def fit_incomplete(groups: Groups, x: Array, origin: Array | None, options: Opti
     count = groups.sum(lambda _, x: jnp.ones_like(x[:, :1]), (), x)[:, 0]
     never = seen == 0
     spent, nothing = lost_to_ddof(count, typical_weight(groups, count), options)
-    spread = safe_root(squares / jnp.where(never, 1, seen))
+    deviation = safe_root(squares / jnp.where(never, 1, seen))
     offset, iterations, status = centre[1], 0, int(Status.OK)
     # ddof rescales the finished estimate, as it does for complete data.
     share = jnp.where(nothing, 1, (count - spent) / jnp.where(nothing, 1, count))
     invented = jnp.where(never | nothing[:, None], jnp.nan, 1 / jnp.sqrt(share)[:, None])
     total = seen.sum(1)
-    volume = -total * jnp.log(share)
+    log_det = -total * jnp.log(share)
 
     if options.covariance == "isotropic":
-        scale = pooled(spread, seen / rules.nonzero(total)[:, None]).scale
-        spread = jnp.broadcast_to(scale[:, None], spread.shape)
-        structure = pooled(spread * jnp.where(nothing, jnp.nan, 1 / jnp.sqrt(share))[:, None])
+        scale = pooled(deviation, seen / rules.nonzero(total)[:, None]).scale
+        deviation = jnp.broadcast_to(scale[:, None], deviation.shape)
+        structure = pooled(deviation * jnp.where(nothing, jnp.nan, 1 / jnp.sqrt(share))[:, None])
     else:
-        structure = Diagonal(spread * invented)
-    volume = volume + 2 * (seen * rules.logarithm(jnp.where(never, 1, spread))).sum(1)
+        structure = Diagonal(deviation * invented)
+    log_det = log_det + 2 * (seen * rules.logarithm(jnp.where(never, 1, deviation))).sum(1)
     if options.covariance == "full":
-        data = groups, x, centre, spread, rules.nonzero(count)
-        start = jnp.zeros_like(spread), embed_diagonal(jnp.ones_like(spread))
+        data = groups, x, centre, deviation, rules.nonzero(count)
+        start = jnp.zeros_like(deviation), embed_diagonal(jnp.ones_like(deviation))
         step = partial(_step, known is not None)
         outcome = fixed_point(step, start, data, options.max_iter, options.tol, groups.axes)
         shift, lower = outcome.parameters
-        free = (spread > 0)[:, None]
-        offset = offset + spread * shift
-        structure = Full(jnp.where(free, lower, 0) * (spread * invented)[..., None])
+        free = (deviation > 0)[:, None]
+        offset = offset + deviation * shift
+        structure = Full(jnp.where(free, lower, 0) * (deviation * invented)[..., None])
         own = _expect(outcome.parameters, data)[2] + Full(lower).log_determinant()
-        volume, iterations = volume + count * own - total, outcome.iterations
+        log_det, iterations = log_det + count * own - total, outcome.iterations
         late = jnp.where(outcome.converged, status, int(Status.NOT_CONVERGED))
         status = jnp.where(outcome.broken, int(Status.SINGULAR), late)
 
     mean = origin + (centre[0] + offset)
     mean = mean if known is not None else jnp.where(never, jnp.nan, mean)
-    fit = judged(Gaussian(mean, structure), count, nothing | never.any(1), options, total)
-    fit = with_squares_judged(fit)
+    fit = with_status(Gaussian(mean, structure), count, nothing | never.any(1), options, total)
+    fit = with_underflow_flagged(fit)
     return replace(
         fit,
         status=jnp.where(fit.status == int(Status.OK), status, fit.status),
-        log_likelihood=density.normal_log_density(total * share, volume, total),
+        log_likelihood=density.normal_log_density(total * share, log_det, total),
         iterations=fit.iterations + iterations,
     )

@@ -17,6 +17,8 @@ from jaxgauss.distributions import batch as batches
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.distributions.log_weights import logarithm
 from jaxgauss.distributions.mixture import Mixture
+from jaxgauss.engine import shards
+from jaxgauss.engine.partition import are_plain
 from jaxgauss.estimators import inputs, iteration, mixture_start, summary
 from jaxgauss.estimators.estimate import first_cause, pooled, too_fine
 from jaxgauss.estimators.inputs import Data
@@ -25,8 +27,6 @@ from jaxgauss.estimators.narrowing import rounded
 from jaxgauss.estimators.options import mixture_parameters, tolerance
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.kernels.densities.density import HALF_LOG_TWO_PI
-from jaxgauss.kernels.engine import shards
-from jaxgauss.kernels.engine.partition import are_plain
 from jaxgauss.status import Status
 
 _MOST_COMPONENTS, _MOST_RESTARTS, _MOST_STARTS = 2**16, 10_000, 2**20
@@ -62,7 +62,7 @@ def fit_mixture(
     missing: str = "flag",
     progress: bool = False,
     axis_name: Any = None,
-) -> Fit:
+) -> Fit[Mixture]:
     """Fit a mixture of `k` Gaussians to each dataset in `x` (..., n, p). O(n k p²) a step.
 
     Gradients are those of the converged fit, found with the memory of one step.
@@ -159,11 +159,11 @@ def _standardised(form: Form, x: Array, weights: Array | None) -> tuple[Rows, Ar
         centre, root = moments.mean, moments.root
         seen = moments.count if weights is None else shards.total(weights.sum(1), form.axes)
         seen = jnp.broadcast_to(seen[:, None], centre.shape)
-    spread = scale = root / jnp.sqrt(lax.stop_gradient(seen))
+    deviation = scale = root / jnp.sqrt(lax.stop_gradient(seen))
     if form.covariance == "isotropic":
-        scale = pooled(spread).spread()
+        scale = pooled(deviation).deviation()
     scale = jnp.where(scale == 0, jnp.where(centre == 0, 1, abs(centre)), scale)
-    return Rows(x, weights, jnp.stack([centre, 1 / scale], axis=1)), seen, spread
+    return Rows(x, weights, jnp.stack([centre, 1 / scale], axis=1)), seen, deviation
 
 
 def _collapsed(parameters: Parameters) -> Array:
@@ -194,8 +194,8 @@ def _fit(data: Data, init: Any, added: Any, *, plan: _Plan, axes: shards.Axes) -
         return _of_no_datasets(batch, data.x, plan)
     x, origin = batches.flatten(data.x, batch, 2), batches.flatten(data.origin, batch, 1)
     x, weights = inputs.padded(x, batches.flatten(inputs.row_weights(data, missing), batch, 1))
-    rows, seen, spread = _standardised(form, x, weights)
-    origin = jnp.zeros_like(spread) if origin is None else origin
+    rows, seen, deviation = _standardised(form, x, weights)
+    origin = jnp.zeros_like(deviation) if origin is None else origin
     centre, scale = origin + rows.frame[:, 0], 1 / rows.frame[:, 1]
     if added is not None:
         rows = rows._replace(added=batches.flatten(added, batch, 1) / scale / scale)
@@ -219,7 +219,7 @@ def _fit(data: Data, init: Any, added: Any, *, plan: _Plan, axes: shards.Axes) -
     likelihood = likelihood - (seen * (HALF_LOG_TWO_PI + jnp.log(scale))).sum(1)
 
     empty = (seen == 0).any(1)
-    failed = empty | ~jnp.isfinite(spread).all(1)
+    failed = empty | ~jnp.isfinite(deviation).all(1)
     if rows.added is not None:
         failed |= jnp.isnan(rows.added).any(1)
     offset = scale[:, None] * found.means

@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from jaxgauss.covariances.base import embed_diagonal
 from jaxgauss.distributions.mixture import Mixture
+from jaxgauss.engine import buffers, shards
+from jaxgauss.engine.shards import Axes
 from jaxgauss.estimators.mixture_step import Form, Parameters, Rows, expect, floor, maximise
-from jaxgauss.kernels.engine import buffers, shards
-from jaxgauss.kernels.engine.shards import Axes
 from jaxgauss.kernels.factors import factor
 
 _LLOYD_STEPS = 4

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss.covariances.base import embed_diagonal
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.products import matmul
+from jaxgauss.engine import shards
 from jaxgauss.kernels.densities import maps
-from jaxgauss.kernels.engine import shards
 from jaxgauss.kernels.factors import factor
 from jaxgauss.kernels.mixtures import responsibility
 from jaxgauss.kernels.mixtures.em_blocks import Model, Sums
+from jaxgauss.linalg import matmul, rules
 
 
 class Parameters(NamedTuple):
@@ -91,23 +90,23 @@ def maximise(form: Form, now: Parameters, sums: Sums) -> tuple[Parameters, Array
     if now.root.ndim == 4:
         eye = embed_diagonal(jnp.ones_like(first))
         second = jnp.where(empty[..., None, None], eye, sums.second / mass[..., None])
-        spread = second * (1 + (ridge - 1) * eye) - first[..., None] * first[..., None, :]
-        spread = 0.5 * (spread + spread.mT)
+        scatter = second * (1 + (ridge - 1) * eye) - first[..., None] * first[..., None, :]
+        scatter = 0.5 * (scatter + scatter.mT)
         if form.covariance == "tied":
-            spread = (weights[..., None, None] * spread).sum(1, keepdims=True)
-        root, change = responsibility.updated_factor(now.root, inverse, spread, least.max(-1))
+            scatter = (weights[..., None, None] * scatter).sum(1, keepdims=True)
+        root, change = responsibility.updated_factor(now.root, inverse, scatter, least.max(-1))
         means = now.means + maps.times(now.root, first)
         step, change = maps.times(inverse, means - now.means), change - eye[:, :1]
         free = ~(now.at_floor() & (root.diagonal(0, 2, 3) < 2 * floor(mass)))
         change = jnp.where(free[..., None] & free[..., None, :], change**2, 0).sum(-1)
     else:
-        spread = jnp.where(empty[..., None], 1, sums.second / mass) * ridge - first**2
-        spread = jnp.maximum(spread, 0) + (least * inverse) ** 2
+        scatter = jnp.where(empty[..., None], 1, sums.second / mass) * ridge - first**2
+        scatter = jnp.maximum(scatter, 0) + (least * inverse) ** 2
         if form.covariance == "isotropic":
-            spread = jnp.broadcast_to(spread.mean(-1, keepdims=True), spread.shape)
-        root, means = now.root * jnp.sqrt(spread), now.means + now.root * first
+            scatter = jnp.broadcast_to(scatter.mean(-1, keepdims=True), scatter.shape)
+        root, means = now.root * jnp.sqrt(scatter), now.means + now.root * first
         step, free = (means - now.means) * inverse, ~(now.at_floor() & (root < 2 * floor(mass)))
-        change = jnp.where(free, (jnp.sqrt(spread) - 1) ** 2, 0)
+        change = jnp.where(free, (jnp.sqrt(scatter) - 1) ** 2, 0)
     # At the floor only rounding error moves, so those coordinates do not count.
     gain = weights * (change + jnp.where(free, 0.5 * step**2, 0)).sum(-1)
     gain = gain + 2 * (rules.safe_root(weights) - rules.safe_root(now.weights)) ** 2

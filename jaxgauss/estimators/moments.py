@@ -13,13 +13,14 @@ from jax import Array
 from jaxgauss import checks
 from jaxgauss.checks import frames
 from jaxgauss.covariances import Full, check_dense
+from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.engine import shards
 from jaxgauss.estimators import inputs, summary
 from jaxgauss.estimators.estimate import estimate
 from jaxgauss.estimators.narrowing import Source, rounded
 from jaxgauss.estimators.options import Options, checked
 from jaxgauss.estimators.result import Fit, in_units, power_of_two, reported, with_weights_restored
 from jaxgauss.estimators.summary import Summary
-from jaxgauss.kernels.engine import shards
 
 
 @partial(
@@ -82,13 +83,36 @@ class Moments:
             _out_of_range=flags[0] | flags[-1] if flags else None,
         )
 
-    def fit(self, **options: Any) -> Fit:
-        """The fit of the rows, with the options of `fit` that need no second look at them."""
-        options = {"covariance": "full" if self.summary.full else "diagonal"} | options
-        check_one_pass("flag", options.get("shrinkage"))
-        if "missing" in options:
-            raise TypeError("missing is an option of Moments.from_data, where the rows are")
-        settings = checked(self.mean.shape, self.mean.dtype, self.columns, **options)
+    def fit(
+        self,
+        *,
+        covariance: str | None = None,
+        ddof: Any = 0,
+        mean: Any = None,
+        shrinkage: Any = None,
+        rank: int | None = None,
+        max_iter: int = 10_000,
+        tol: float | None = None,
+    ) -> Fit[Gaussian]:
+        """The fit of the rows, with the options of `fit` that need no second look at them.
+
+        `covariance` defaults to "full", or to "diagonal" if the moments hold no correlations.
+        """
+        if covariance is None:
+            covariance = "full" if self.summary.full else "diagonal"
+        check_one_pass("flag", shrinkage)
+        settings = checked(
+            self.mean.shape,
+            self.mean.dtype,
+            self.columns,
+            covariance=covariance,
+            ddof=ddof,
+            mean=mean,
+            shrinkage=shrinkage,
+            rank=rank,
+            max_iter=max_iter,
+            tol=tol,
+        )
         if settings.correlated and not self.summary.full:
             raise ValueError('these moments hold no correlations; make them with covariance="full"')
         return reported(*fit_moments(self, settings))

@@ -13,9 +13,9 @@ from jax import Array, lax
 from jaxgauss import checks
 from jaxgauss.checks import frames
 from jaxgauss.checks.narrowing import difference, is_wider, lost
+from jaxgauss.engine import shards
 from jaxgauss.estimators.inputs import Data, Table
 from jaxgauss.estimators.membership import BATCHED, Batched, Membership
-from jaxgauss.kernels.engine import shards
 
 
 class Source(NamedTuple):

@@ -41,12 +41,12 @@ class Options:
         return replace(shared, mean=self.mean and inputs.depth(self.mean[0]))
 
     def parameters(self, size: int) -> int:
-        return spread_parameters(self.covariance, size, self.rank) + (
+        return covariance_parameters(self.covariance, size, self.rank) + (
             size if self.mean is None else 0
         )
 
 
-def spread_parameters(covariance: str, size: int, rank: int = 0) -> int:
+def covariance_parameters(covariance: str, size: int, rank: int = 0) -> int:
     """The free parameters of one covariance."""
     full, factors = size * (size + 1) // 2, size * rank - rank * (rank - 1) // 2
     return {"diagonal": size, "isotropic": 1, "low_rank": min(size + factors, full)}.get(
@@ -56,8 +56,8 @@ def spread_parameters(covariance: str, size: int, rank: int = 0) -> int:
 
 def mixture_parameters(covariance: str, count: int, size: int) -> int:
     """The free parameters of a mixture of `count` components."""
-    spreads = spread_parameters(covariance, size) * (1 if covariance == "tied" else count)
-    return spreads + count * (size + 1) - 1
+    covariances = covariance_parameters(covariance, size) * (1 if covariance == "tied" else count)
+    return covariances + count * (size + 1) - 1
 
 
 def number(name: str, value: Any, dtype: np.dtype, most: float = np.inf) -> Array:

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,15 @@ from jaxgauss import checks
 from jaxgauss.estimators.narrowing import Source
 from jaxgauss.status import EXPLANATIONS, FitError, FitWarning, Status
 
+Model = TypeVar("Model")
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Fit:
+class Fit(Generic[Model]):
     """A fitted batch. Each array has one entry for each dataset."""
 
-    model: Any
+    model: Model
     """A `Gaussian`, or from `fit_mixture` a `Mixture`."""
     status: Array
     """A `Status`, as an integer."""
@@ -44,7 +46,7 @@ class Fit:
         """Akaike's information criterion. Lower is better."""
         return 2.0 * self.parameters - 2 * self.log_likelihood
 
-    def raise_if_failed(self) -> "Fit":
+    def raise_if_failed(self) -> Self:
         """Raise `FitError` unless every status is `OK`, and otherwise return this fit."""
         if checks.is_traced(self.status):
             raise TypeError("a status is not known under a transformation; return the fit first")

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.rules import safe_root
 from jaxgauss.kernels.factors import factor, ridge
+from jaxgauss.linalg import rules
+from jaxgauss.linalg.rules import safe_root
 
 
 def mean_variance(root: Array, count: Array) -> Array:
@@ -43,5 +43,5 @@ def shrunk(structure: Covariance, share: Array) -> Covariance:
 def shrunk_full(root: Array, unit: Array, share: Array) -> Full:
     """For S = unit² root rootᵀ, with any square root (..., p, m). No scaled copy is made."""
     target = unit * safe_root(share * factor.variance(root).mean(-1))
-    spread = jnp.broadcast_to(target[..., None], root.shape[:-1])
-    return Full(ridge.factor(root, spread, unit * safe_root(1 - share)))
+    deviation = jnp.broadcast_to(target[..., None], root.shape[:-1])
+    return Full(ridge.factor(root, deviation, unit * safe_root(1 - share)))

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from jaxgauss import checks
 from jaxgauss.checks.narrowing import is_wider
+from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.estimators.chunks import tables
 from jaxgauss.estimators.inputs import Table
 from jaxgauss.estimators.moments import Moments, check_one_pass, fit_moments, of_table
@@ -73,19 +74,26 @@ class _Pieces:
 
 
 def fit_stream(
-    chunks: Any, *, progress: bool = False, missing: str = "flag", **options: Any
-) -> Fit:
+    chunks: Any,
+    *,
+    progress: bool = False,
+    covariance: str = "full",
+    ddof: Any = 0,
+    mean: Any = None,
+    shrinkage: Any = None,
+    missing: str = "flag",
+    rank: int | None = None,
+    max_iter: int = 10_000,
+    tol: float | None = None,
+) -> Fit[Gaussian]:
     """Fit the rows of all `chunks` together, holding only a few megabytes of them at a time.
 
     `chunks` is any iterable of arrays or data frames (..., n, p), or of (rows, weights) pairs, with
     any n. One array, such as a `numpy.memmap`, is read piece by piece. `progress` shows a bar. The
     other options are those of `fit`, except `missing="em"` and `shrinkage="ledoit_wolf"`.
     """
-    check_one_pass(missing, options.get("shrinkage"))
-    if "weights" in options:
-        raise TypeError("weights come with their rows: let the chunks be (rows, weights) pairs")
+    check_one_pass(missing, shrinkage)
     chunks = [chunks] if hasattr(chunks, "shape") else chunks
-    covariance = options.get("covariance", "full")
     total = pieces = settings = columns = None
 
     def absorb(table: Table) -> None:
@@ -99,7 +107,18 @@ def fit_stream(
         for table in tables(chunks):
             columns = table.columns
             if pieces is None:
-                settings = checked(table.shape, table.dtype, columns, **options)
+                settings = checked(
+                    table.shape,
+                    table.dtype,
+                    columns,
+                    covariance=covariance,
+                    ddof=ddof,
+                    mean=mean,
+                    shrinkage=shrinkage,
+                    rank=rank,
+                    max_iter=max_iter,
+                    tol=tol,
+                )
                 pieces = _Pieces(table.shape[:-1], table.shape[-1])
             if checks.is_traced(table.x, table.weights):
                 absorb(table)

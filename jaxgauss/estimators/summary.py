@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgauss.distributions.batch import deepen, spread, where
+from jaxgauss.distributions.batch import broadcast, deepen, where
+from jaxgauss.engine import shards
 from jaxgauss.estimators.inputs import padded
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.rules import safe_root
-from jaxgauss.kernels.engine import shards
 from jaxgauss.kernels.moments.groups import Groups
 from jaxgauss.kernels.moments.merge import two_sum, widened
 from jaxgauss.kernels.moments.scatter import Scatter, scatter
+from jaxgauss.linalg import rules
+from jaxgauss.linalg.rules import safe_root
 
 
 class Summary(NamedTuple):
@@ -38,12 +38,22 @@ class Summary(NamedTuple):
     def broadcast(self, shape: tuple[int, ...]) -> "Summary":
         shape = np.broadcast_shapes(self.count.shape, shape)
         deep = deepen(self, len(shape) - self.count.ndim)
-        return jax.tree.map(lambda leaf: spread(leaf, shape), deep)
+        return jax.tree.map(lambda leaf: broadcast(leaf, shape), deep)
+
+
+@jax.custom_jvp
+def _isolated(a: Array) -> Array:
+    """`a`. A failed dataset's NaN cotangents stop here, before they reach shared parameters."""
+    return a
+
+
+@_isolated.defjvp
+def _isolated_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _isolated(*primals), jnp.where(jnp.isnan(*primals), 0, *tangents)
 
 
 def of_scatter(count: Array, typical: Any, sums: Scatter, origin: Array | None) -> Summary:
-    # Selecting stops the NaN cotangents of a failed dataset before they reach shared parameters.
-    shift, offset, root = (jnp.where(jnp.isnan(a), jnp.nan, a) for a in sums)
+    shift, offset, root = map(_isolated, sums)
     count = jnp.broadcast_to(count, shift.shape[:-1])
     mean, error = two_sum(jnp.where(count[..., None] == 0, 0, shift), offset)
     if origin is not None:

@@ -49,7 +49,7 @@ class Adapter(dist.Distribution):
         count = len(self.batch_shape) if count is None else count
         return _Event(self, count) if count else self
 
-    def _spread(self, values: Array, core: int) -> Array:
+    def _over_batch(self, values: Array, core: int) -> Array:
         """`values`, whose last `core` axes are not batch axes, over the whole batch."""
         shape = np.broadcast_shapes(values.shape, self.batch_shape + (1,) * core)
         return jnp.broadcast_to(values, shape)
@@ -68,30 +68,30 @@ class Adapter(dist.Distribution):
 
     @property
     def mean(self) -> Array:
-        return self._spread(self.model.mean, 1)
+        return self._over_batch(self.model.mean, 1)
 
     @property
     def variance(self) -> Array:
         if isinstance(self.model, Gaussian):
-            return self._spread(self.model.variance, 1)
+            return self._over_batch(self.model.variance, 1)
         parts = self.model.components
-        spread = parts.variance + (parts.mean - self.model.mean[..., None, :]) ** 2
-        return self._spread((self.model.weights[..., None] * spread).sum(-2), 1)
+        second_moment = parts.variance + (parts.mean - self.model.mean[..., None, :]) ** 2
+        return self._over_batch((self.model.weights[..., None] * second_moment).sum(-2), 1)
 
     @property
     def covariance_matrix(self) -> Array:
-        return self._spread(self.model.cov, 2)
+        return self._over_batch(self.model.cov, 2)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         return _expanded(self.model, self.batch_shape).sample(key, sample_shape)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        return self._spread(self.model.log_prob(value), 0)
+        return self._over_batch(self.model.log_prob(value), 0)
 
     def entropy(self) -> Array:
         if isinstance(self.model, Mixture):
             raise NotImplementedError("a mixture's entropy has no closed form")
-        return self._spread(self.model.entropy(), 0)
+        return self._over_batch(self.model.entropy(), 0)
 
 
 class _Event(dist.Independent):
@@ -112,8 +112,8 @@ def native(model: Gaussian | Mixture) -> dist.Distribution:
         _refuse_degenerate(structure.scale)
         return dist.LowRankMultivariateNormal(model.mean, structure.loadings, structure.scale**2)
     if isinstance(structure, Independent):
-        _refuse_degenerate(structure.spread())
-        return dist.Normal(model.mean, structure.spread()).to_event(1)
+        _refuse_degenerate(structure.deviation())
+        return dist.Normal(model.mean, structure.deviation()).to_event(1)
     _refuse_degenerate(structure.factor().diagonal(0, -2, -1))
     return dist.MultivariateNormal(model.mean, scale_tril=structure.factor())
 
@@ -130,8 +130,8 @@ def _expanded(model: Any, shape: tuple[int, ...]) -> Any:
         return model
     model = batch.deepen(model, len(shape) - len(model.batch_shape))
     if isinstance(model, Mixture):
-        return Mixture.from_logits(batch.spread(model.log_weights, shape), model.components)
-    return Gaussian(batch.spread(model.mean, shape), model.structure)
+        return Mixture.from_logits(batch.broadcast(model.log_weights, shape), model.components)
+    return Gaussian(batch.broadcast(model.mean, shape), model.structure)
 
 
 def read(given: Any) -> Any:

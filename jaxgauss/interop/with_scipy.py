@@ -29,11 +29,11 @@ class _Singular(_Spectrum):
     def __init__(self, gaussian: Gaussian, lower: np.ndarray) -> None:
         self.gaussian = gaussian
         if isinstance(gaussian.structure, Independent) or not lower.any():
-            axes, spreads = np.eye(len(lower)), lower.diagonal()
+            axes, deviations = np.eye(len(lower)), lower.diagonal()
         else:
             # The zero columns give the rank, which SciPy would guess from the eigenvalues' sizes.
-            axes, spreads, _ = np.linalg.svd(lower[:, lower.diagonal() > 0])
-        super().__init__((np.pad(spreads**2, (0, len(lower) - len(spreads))), axes))
+            axes, deviations, _ = np.linalg.svd(lower[:, lower.diagonal() > 0])
+        super().__init__((np.pad(deviations**2, (0, len(lower) - len(deviations))), axes))
 
     def _support_mask(self, x: np.ndarray) -> np.ndarray:
         points = (x + np.asarray(self.gaussian.mean)).astype(self.gaussian.dtype)

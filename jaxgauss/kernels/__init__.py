@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: arithmetic, tiling, routes and derivative rules."""
+"""The mathematics of one problem, with its derivative rules."""

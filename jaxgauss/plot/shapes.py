@@ -27,13 +27,13 @@ def draw_ellipses(
     ax: Axes, member: Member, probability: np.ndarray, color: Any, principal_axes: bool
 ) -> None:
     for mean, lower in zip(member.means, member.lowers, strict=True):
-        directions, spreads, _ = np.linalg.svd(lower)
+        directions, deviations, _ = np.linalg.svd(lower)
         angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
         style = {"angle": angle, "ec": color, "fc": to_rgba(color, 0.1), "lw": 1.3, "zorder": 2}
         for reach in radius(probability):
-            ax.add_patch(Ellipse(mean, *(2 * reach * spreads), **style))
+            ax.add_patch(Ellipse(mean, *(2 * reach * deviations), **style))
         if principal_axes:
-            for tip in (radius(probability.max()) * directions * spreads).T:
+            for tip in (radius(probability.max()) * directions * deviations).T:
                 ax.plot(*np.transpose([mean - tip, mean + tip]), color=color, linewidth=0.7)
         ax.plot(*mean, marker="o", markersize=3, color=color)
 
@@ -47,10 +47,10 @@ def draw_contours(ax: Axes, member: Member, probability: np.ndarray, color: Any)
     if not broad.any():
         return
     weights, means, lowers = member.only(broad)
-    spreads, reach = np.linalg.norm(lowers, axis=2), radius(probability.max()) + 1.5
+    deviations, reach = np.linalg.norm(lowers, axis=2), radius(probability.max()) + 1.5
     # Each component brings its own grid lines, so that a narrow one is not stepped over.
     steps = np.linspace(-reach, reach, max(2 * _STEPS // len(means), 24))[:, None, None]
-    lines = np.sort((means + steps * spreads).reshape(-1, 2), axis=0)
+    lines = np.sort((means + steps * deviations).reshape(-1, 2), axis=0)
     mesh = np.stack(np.meshgrid(*lines.T), axis=-1)
     # Float32 cannot hold the grid around narrow components that lie far apart.
     with jax.enable_x64():

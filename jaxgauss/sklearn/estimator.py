@@ -113,9 +113,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):
                 # The warning would be about a start that is then replaced.
                 warnings.filterwarnings("ignore", "Number of distinct clusters")
             run = self._kept_run(table, warm)
-        self.weights_, self.means_, *spreads = layout.attributes(kind, run.model, x.dtype)
+        self.weights_, self.means_, *covariances = layout.attributes(kind, run.model, x.dtype)
         self.reg_covar_ = run.added
-        self.covariances_, self.precisions_, self.precisions_cholesky_ = spreads
+        self.covariances_, self.precisions_, self.precisions_cholesky_ = covariances
         self.converged_, self.n_iter_ = run.converged, len(run.bounds)
         self.lower_bound_, self.lower_bounds_ = run.bound, run.bounds
         if self.max_iter and not run.converged:

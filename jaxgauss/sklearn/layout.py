@@ -46,12 +46,15 @@ def attributes(kind: str, model: Model, dtype: np.dtype) -> list[np.ndarray]:
     upper = _inverse(lower).mT if kind in DENSE else 1 / lower
     error = abs(model.means.astype(dtype) - model.means) + np.finfo(dtype).eps * np.sqrt(variances)
     if kind in DENSE:
-        moved, spreads = error[:, None] @ abs(upper), [lower @ lower.mT, upper @ upper.mT, upper]
+        moved, covariances = (
+            error[:, None] @ abs(upper),
+            [lower @ lower.mT, upper @ upper.mT, upper],
+        )
     else:
-        moved, spreads = error * upper, [variances, upper**2, upper]
-    held = moved.max() < 0.03 and max(abs(a).max() for a in spreads) < np.finfo(dtype).max
+        moved, covariances = error * upper, [variances, upper**2, upper]
+    held = moved.max() < 0.03 and max(abs(a).max() for a in covariances) < np.finfo(dtype).max
     index = {"tied": np.s_[0], "spherical": np.s_[:, 0]}.get(kind, ...)
-    arrays = [model.weights, model.means, *(a[index] for a in spreads)]
+    arrays = [model.weights, model.means, *(a[index] for a in covariances)]
     return [a.astype(dtype if held else np.float64) for a in arrays]
 
 

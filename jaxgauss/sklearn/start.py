@@ -42,27 +42,27 @@ def _moments(table: Table, members: np.ndarray, reg_covar: float | None) -> Mode
     added = 1e-6 * table.spread**2 if reg_covar is None else reg_covar
     # k-means leaves a cluster empty when there are fewer distinct rows than clusters.
     mass = np.maximum(members.sum(1), 1e-30 * members.sum())
-    means, spreads = [], []
+    means, covariances = [], []
     for shares in members / mass[:, None]:
         gaps, shares = x[shares > 0], shares[shares > 0]
         # Measuring from a row makes the mean of a repeated value exact.
         means.append(gaps[:1].sum(0) + shares @ (gaps - gaps[:1]))
         gaps -= means[-1]
         gaps *= np.sqrt(shares[:, None])
-        spreads.append(gaps.T @ gaps if dense else np.einsum("np,np->p", gaps, gaps))
-    spreads = np.array(spreads)
+        covariances.append(gaps.T @ gaps if dense else np.einsum("np,np->p", gaps, gaps))
+    covariances = np.array(covariances)
     if table.kind == "tied":
-        spreads = np.average(spreads, axis=0, weights=mass, keepdims=True)
+        covariances = np.average(covariances, axis=0, weights=mass, keepdims=True)
         if reg_covar is not None:
             # scikit-learn counts the rows that no component takes as scattered about zero.
             free = ~members.any(0)
-            spreads += (table.x[free].T * table.weights[free]) @ table.x[free] / mass.sum()
+            covariances += (table.x[free].T * table.weights[free]) @ table.x[free] / mass.sum()
     if table.kind == "spherical":
-        spreads[:] = spreads.mean(1, keepdims=True)
+        covariances[:] = covariances.mean(1, keepdims=True)
     # The relative terms keep collinear and constant columns definite, however small `added` is.
-    variances = np.einsum("kii->ki", spreads) if dense else spreads
+    variances = np.einsum("kii->ki", covariances) if dense else covariances
     variances += added + 1e-12 * variances + 1e-100 * table.spread**2
-    roots = np.linalg.cholesky(spreads) if dense else np.sqrt(spreads)
+    roots = np.linalg.cholesky(covariances) if dense else np.sqrt(covariances)
     return Model(mass / mass.sum(), table.median + means, roots)
 
 

@@ -5,8 +5,11 @@ import math
 import jax
 from jax import Array, lax
 
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.engine import partition
+from jaxgauss.engine import partition
+from jaxgauss.host import CORES
+
+_STEP = math.lcm(*range(1, min(CORES, 8) + 1), CORES, math.isqrt(CORES - 1) + 1)
+"""Any number of threads that XLA may give one loop divides this."""
 
 
 def normal(key: Array, shape: tuple[int, ...], like: Array) -> Array:
@@ -18,7 +21,7 @@ def normal(key: Array, shape: tuple[int, ...], like: Array) -> Array:
     # Only the default generator gives the same numbers for any shape, and for a longer draw.
     stable = jax.threefry_partitionable.value and jax.random.key_impl(key) == "threefry2x32"
     alone = jax.default_backend() == "cpu" and partition.are_plain([like])
-    if not (stable and alone and count >= routes.UNSHARED_LOOP):
+    if not (stable and alone and count >= max(_STEP, 512)):
         return jax.random.normal(key, shape, like.dtype)
-    row = jax.random.normal(key, (count + -count % routes.SHARED_LOOP_STEP,), like.dtype)
+    row = jax.random.normal(key, (count + -count % _STEP,), like.dtype)
     return lax.optimization_barrier(row)[:count].reshape(shape)

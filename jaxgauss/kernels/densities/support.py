@@ -9,24 +9,21 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
-from jaxgauss.kernels.algebra.products import matmul
+from jaxgauss.engine.primitive import run
 from jaxgauss.kernels.densities import density, maps
-from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.factors import dependence, factor, roots
 from jaxgauss.kernels.factors.roots import Stack
-from jaxgauss.kernels.routes import Route
+from jaxgauss.linalg import matmul, rules
 
 
-def off_support(departure: Array, size: Array, spread: Array | float) -> Array:
+def off_support(departure: Array, size: Array, deviation: Array | float) -> Array:
     """Whether a fixed coordinate's `departure` from what the others imply is more than rounding.
 
-    That is the rounding of numbers of this `size`, or half the digits of the `spread` that the
+    That is the rounding of numbers of this `size`, or half the digits of the `deviation` that the
     others give it, since a covariance holds its root to no more.
     """
     noise = rules.rounding(departure)
-    return abs(departure) > 4 * noise * size + noise**0.5 * spread
+    return abs(departure) > 4 * noise * size + noise**0.5 * deviation
 
 
 def restricted(value: Array, fixed: Array, x: Array, departed: Array) -> Array:
@@ -36,17 +33,18 @@ def restricted(value: Array, fixed: Array, x: Array, departed: Array) -> Array:
     return jnp.where(outside & ~jnp.isnan(x).any(-1), -jnp.inf, value)
 
 
-def _reorder_kernel(route: Route, lower: Array) -> list[Array]:
-    lower = to_lanes(route, lower)
-    order = dependence.free_first(route, lower)
-    lower = dependence.reordered(route, lower, order, dependence.is_singular(route, lower))
-    return [from_lanes(route, a) for a in (lower, order[None].astype(lower.dtype))]
+def _reorder_kernel(lower: Array) -> list[Array]:
+    order = dependence.free_first(lower)
+    return [
+        dependence.reordered(lower, order, dependence.is_singular(lower)),
+        order.astype(lower.dtype),
+    ]
 
 
 def _reordered(lower: Array, *points: Array) -> tuple[Any, ...]:
     """Which coordinates are fixed, the factor, its zero columns made unit ones, and the points."""
     size = lower.shape[-1]
-    lower, order = run(_reorder_kernel, [lower], [], [(size, size), (1, size)], size=size)
+    lower, order = run(_reorder_kernel, [lower], [], [(size, size), (1, size)])
     order, fixed = (
         lax.stop_gradient(order[..., 0, :]).astype(jnp.int32),
         lower.diagonal(0, -2, -1) == 0,
@@ -59,15 +57,14 @@ def _identity(lower: Array) -> Array:
     return jnp.eye(lower.shape[-1], dtype=lower.dtype)[(None,) * (lower.ndim - 2)]
 
 
-def _independent_stack(route: Route, rows: Array, head: Array) -> Stack:
-    head = to_lanes(route, head)[0]
-    return Stack(head, to_lanes(route, rows), jnp.zeros_like(head))
+def _gram_kernel(rows: Array, head: Array) -> list[Array]:
+    return [roots.factor(Stack(head[0], rows, jnp.zeros_like(head[0])))]
 
 
 def _gram_factor(rows: Array, zero: Array) -> Array:
     """The factor of `rows` `rows`ᵀ for independent rows, with a pivot of 1 for each `zero` one."""
     head = zero[..., None, :].astype(rows.dtype)
-    return roots.of_batch(_independent_stack, [rows, head], rows.shape[-2])
+    return run(_gram_kernel, [rows, head], [], [(rows.shape[-2],) * 2])[0]
 
 
 def log_prob(lower: Array, x: Array, mean: Array) -> Array:
@@ -77,12 +74,12 @@ def log_prob(lower: Array, x: Array, mean: Array) -> Array:
     distance = (jnp.where(fixed, 0, white) ** 2).sum(-1)
     # Without a zero pivot the factor's own pivots are the more accurate.
     pivots = (a.diagonal(0, -2, -1) for a in (_gram_factor(lower.mT, fixed), lower))
-    volume = 2 * rules.logarithm(jnp.where(fixed.any(-1, keepdims=True), *pivots)).sum(-1)
-    value = density.normal_log_density(distance, volume, lower.shape[-1])
+    log_det = 2 * rules.logarithm(jnp.where(fixed.any(-1, keepdims=True), *pivots)).sum(-1)
+    value = density.normal_log_density(distance, log_det, lower.shape[-1])
     lower, x, mean, distance = lax.stop_gradient((lower, x, mean, distance))
     size = maps.times(abs(factor.inverse(lower + unit)), abs(x) + abs(mean))
-    spread = abs(lower).max(-1) * jnp.sqrt(distance)[..., None]
-    return restricted(value, fixed, x, off_support(white, size, spread))
+    deviation = abs(lower).max(-1) * jnp.sqrt(distance)[..., None]
+    return restricted(value, fixed, x, off_support(white, size, deviation))
 
 
 def distance(lower: Array, x: Array, mean: Array) -> Array:

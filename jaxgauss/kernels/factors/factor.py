@@ -3,150 +3,124 @@
 An invalid matrix gives a factor that is NaN throughout.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import blocks, lanes, rules
-from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
-from jaxgauss.kernels.algebra.products import flipped, outer, product, triangle
-from jaxgauss.kernels.algebra.scalar import Entries
-from jaxgauss.kernels.engine.fused import Fused
-from jaxgauss.kernels.engine.primitive import run
+from jaxgauss import linalg
+from jaxgauss.engine.fusion import short_sum
+from jaxgauss.engine.operations import repair
+from jaxgauss.engine.primitive import run
 from jaxgauss.kernels.factors import semidefinite, triangles
-from jaxgauss.kernels.routes import Route
+from jaxgauss.linalg import Triangle, diagonal, outer, rules
 
 
-def _of_covariance(route: Route, cov: Array) -> Array:
-    return from_lanes(route, semidefinite.factor(route, to_lanes(route, cov)))
-
-
-def _of_precision(route: Route, precision: Array) -> Array:
+def _of_precision(precision: Array) -> Array:
     # Factorising in reverse order gives Λ = U Uᵀ with U upper triangular, so U⁻ᵀ is the factor.
-    precision = to_lanes(route, precision)[::-1, ::-1]
-    inverse = blocks.inverse(route, blocks.cholesky(route, precision, check=True))
+    precision = precision[::-1, ::-1]
+    inverse = linalg.inverse(linalg.cholesky(linalg.symmetrised(precision)))
     # The largest variance comes from the smallest eigenvalue, which must be more than rounding.
-    lost = rules.row_sum(inverse**2 * lanes.diagonal(precision)[None], axis=1)
-    definite = rules.every_row(lost < 0.5 / rules.rounding(lost))
-    return from_lanes(route, jnp.where(definite[None, None], blocks.mirrored(inverse), jnp.nan))
+    lost = (inverse**2 * diagonal(precision)[None]).sum(1)
+    definite = (lost < 0.5 / rules.rounding(lost)).all()
+    return jnp.where(definite, linalg.mirrored(inverse), jnp.nan)
 
 
-def _of_definite(route: Route, cov: Array) -> Array:
-    return from_lanes(route, semidefinite.clear_factor(route, to_lanes(route, cov)))
-
-
-def _clear_kernel(route: Route, lower: Array) -> list[Array]:
-    lower = to_lanes(route, lower)
-    clear = semidefinite.is_clear(route, lower, rules.row_sum(lower**2, axis=1))
-    return [clear.astype(lower.dtype)[:, None, None]]
+def _clear_kernel(lower: Array) -> list[Array]:
+    return [semidefinite.is_clear(lower, (lower**2).sum(1)).astype(lower.dtype)]
 
 
 def bears_rounding(lower: Array) -> Array:
     """Whether rounding the matrix from which `lower` came hardly changes a log-density."""
-    return run(_clear_kernel, [lower], [], [(1, 1)], size=lower.shape[-1])[0][..., 0, 0] != 0
+    return run(_clear_kernel, [lower], [], [(1, 1)])[0][..., 0, 0] != 0
 
 
-def _of_triangle(route: Route, given: Array) -> Array:
-    below = jnp.tri(given.shape[-1], dtype=bool)[None]
-    valid = jnp.where(below, jnp.isfinite(given), given == 0).all((1, 2), keepdims=True)
-    lower = jnp.where(below, given, 0) * triangles.signs(given)[:, None]
-    stray = ((given.diagonal(0, 1, 2)[:, None] == 0) & (lower != 0)).any((1, 2), keepdims=True)
+def _of_triangle(given: Array) -> Array:
+    below = jnp.tri(len(given), dtype=bool)
+    valid = jnp.where(below, jnp.isfinite(given), given == 0).all()
+    lower = jnp.where(below, given, 0) * triangles.signs(given)[None]
+    zero = diagonal(given) == 0
 
-    def rotate(lower: Array) -> Array:
-        rows = to_lanes(route, lower)
-        canonical = blocks.square_root(route.for_repairs(), rows, blocks.dependence_floor(rows))
-        return jnp.where(stray, from_lanes(route, canonical), lower)
+    def rotated() -> Array:
+        stray = (zero[None] & (lower != 0)).any()
+        return repair(
+            stray, lambda: linalg.square_root(lower, linalg.dependence_floor(lower)), lower
+        )
 
-    return jnp.where(valid, lax.cond(stray.any(), rotate, lambda a: a, lower), jnp.nan)
-
-
-def _covariance(route: Route, lower: Array) -> Array:
-    route = route.batch_first()
-    return from_lanes(route, outer(route, to_lanes(route, lower)))
+    return jnp.where(valid, repair(zero.any(), rotated, lower), jnp.nan)
 
 
-def _covariance_rule(route: Route, _: Any, lower: Any, moved: Any, **__: Any) -> list[Array]:
-    route = route.batch_first()
-    half = product(route, to_lanes(route, *moved), flipped(to_lanes(route, *lower)))
-    half = from_lanes(route, half)
-    return [half + half.mT]
+def _covariance(stored: Array) -> Array:
+    return outer(Triangle(triangles.lower_part(stored)))
 
 
-def _precision(route: Route, lower: Array) -> Array:
-    whitener = blocks.inverse(route, to_lanes(route, lower))
+def _precision(stored: Array) -> Array:
+    whitener = linalg.inverse(triangles.lower_part(stored))
     # A singular factor gives NaN throughout.
-    return from_lanes(route, outer(route, flipped(triangle(whitener))) + 0 * whitener[-1:, :1])
+    return outer(Triangle(whitener).T) + 0 * whitener[-1:, :1]
 
 
-def _inverse(route: Route, lower: Array) -> Array:
-    return from_lanes(route, blocks.inverse(route, to_lanes(route, lower)))
+def _square_kernel(matrix: Array, *, function: Callable[[Array], Array]) -> list[Array]:
+    return [function(matrix)]
 
 
-def _square_kernel(route: Route, matrix: Array, *, function: Any) -> list[Array]:
-    return [function(route, matrix)]
+def _square(function: Callable[[Array], Array], matrix: Array, tangent: Any = None) -> Array:
+    return run(
+        _square_kernel, [matrix], [], [matrix.shape[-2:]], tangent=tangent, function=function
+    )[0]
 
 
-def _square(function: Any, matrix: Array, run: Any = run, **options: Any) -> Array:
-    shape = matrix.shape[-2:]
-    options |= {"size": shape[0], "function": function}
-    return run(_square_kernel, [matrix], [], [shape], **options)[0]
+def _of_covariance_rule(results: Any, _: Any, moved: Any, **__: Any) -> list[Array]:
+    return _tangent_kernel(*results, *moved)
 
 
-def _of_covariance_rule(route: Route, results: Any, _: Any, moved: Any, **__: Any) -> list[Array]:
-    return _tangent_kernel(route, *results, *moved)
-
-
-def _of_precision_rule(route: Route, results: Any, _: Any, moved: Any, **__: Any) -> list[Array]:
+def _of_precision_rule(results: Any, _: Any, moved: Any, **__: Any) -> list[Array]:
     # dΣ = -Σ dΛ Σ, so L⁻¹ dΣ L⁻ᵀ = -Lᵀ dΛ L.
-    lower, tangent = to_lanes(route, *results), to_lanes(route, *moved)
-    whitened = blocks.sandwich(route, flipped(triangle(lower)), -tangent)
-    return [from_lanes(route, blocks.factor_tangent(route, lower, whitened))]
+    (lower,), (tangent,) = results, moved
+    return [linalg.factor_tangent(lower, linalg.sandwich(Triangle(lower).T, -tangent))]
 
 
-of_covariance = partial(_square, _of_covariance, tangent=_of_covariance_rule)
+of_covariance = partial(_square, semidefinite.factor, tangent=_of_covariance_rule)
 of_precision = partial(_square, _of_precision, tangent=_of_precision_rule)
-of_definite = partial(_square, _of_definite)
-"""`of_covariance` for a matrix that is clearly definite. Any other ends in NaN."""
+of_definite = partial(_square, semidefinite.clear_factor)
+"""`of_covariance` for a matrix that is clearly definite. Any other gives NaN."""
 of_triangle = partial(_square, _of_triangle)
-covariance = partial(_square, _covariance, run=triangles.run, tangent=_covariance_rule, streams=0)
-precision = partial(_square, _precision, run=triangles.run)
-inverse = partial(_square, _inverse)
+covariance = partial(_square, _covariance)
+precision = partial(_square, _precision)
+inverse = partial(_square, linalg.inverse)
+cholesky = partial(_square, linalg.cholesky)
 
 
 def variance(root: Array) -> Array:
-    """The diagonal of root rootᵀ. XLA is slow to reduce a short last axis."""
-    if root.shape[-1] > routes.SCALAR_POINT_SIZE:
-        return (root**2).sum(-1)
-    return rules.total(column**2 for column in rules.rows(root, root.ndim - 1))
+    """The diagonal of root rootᵀ."""
+    return short_sum(root**2, -1)
 
 
-def volume_entries(lower: Entries) -> Array:
-    return 2 * rules.total(jnp.log(abs(row[i])) for i, row in enumerate(lower))
+def _log_determinant_kernel(lower: Array) -> list[Array]:
+    return [linalg.log_determinant(lower)]
 
 
-def _volume_kernel(route: Route, lower: Array) -> list[Array]:
-    return [2 * jnp.log(abs(lower.diagonal(0, 1, 2))).sum(1)[:, None, None]]
+def _log_determinant_rule(_: Any, operands: Any, moved: Any) -> list[Array]:
+    pivots = diagonal(*operands)
+    return [(diagonal(*moved) * jnp.where(pivots != 0, 2 / rules.nonzero(pivots), 0)).sum()]
 
 
-def _volume_rule(route: Route, _: Any, lower: Any, moved: Any) -> list[Array]:
-    live = jnp.eye(lower[0].shape[1], dtype=bool)[None] & (lower[0] != 0)
-    return [(moved[0] * jnp.where(live, 2 / rules.nonzero(lower[0]), 0)).sum((1, 2), keepdims=True)]
-
-
-def volume(lower: Array) -> Array:
+def log_determinant(lower: Array) -> Array:
     """ln det Σ, from its factor. A pivot of zero has a slope of zero."""
-    fused = Fused(volume_entries, 4 * lower.shape[-1] ** 2)
-    options = {"size": 1, "streams": 0, "fused": fused, "tangent": _volume_rule}
-    return run(_volume_kernel, [lower], [], [(1, 1)], **options)[0][..., 0, 0]
+    (value,) = run(_log_determinant_kernel, [lower], [], [(1, 1)], tangent=_log_determinant_rule)
+    return value[..., 0, 0]
 
 
-def _tangent_kernel(route: Route, lower: Array, tangent: Array) -> list[Array]:
-    moved = blocks.covariance_tangent(route, to_lanes(route, lower), to_lanes(route, tangent))
-    return [from_lanes(route, moved)]
+def _tangent_kernel(lower: Array, tangent: Array) -> list[Array]:
+    return [linalg.covariance_tangent(lower, tangent)]
+
+
+def tangent(lower: Array, moved: Array) -> Array:
+    """The change of a factor, given the symmetric part of `moved` as that of its covariance."""
+    return run(_tangent_kernel, [lower, moved], [], [lower.shape[-2:]])[0]
 
 
 @jax.custom_jvp
@@ -157,5 +131,5 @@ def known(lower: Array, cov: Array) -> Array:
 
 @known.defjvp
 def _known_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    lower, shape = known(*primals), primals[0].shape[-2:]
-    return lower, run(_tangent_kernel, [lower, tangents[1]], [], [shape], size=shape[0])[0]
+    lower = known(*primals)
+    return lower, tangent(lower, tangents[1])

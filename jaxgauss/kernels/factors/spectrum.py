@@ -1,124 +1,107 @@
 """The eigenvalues and eigenvectors of a covariance, from its factor."""
 
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import blocks, rules
-from jaxgauss.kernels.algebra.layout import fenced, from_lanes, to_lanes
-from jaxgauss.kernels.algebra.products import flipped, matmul, product, triangle
-from jaxgauss.kernels.algebra.repair import repaired
-from jaxgauss.kernels.engine.primitive import run
-from jaxgauss.kernels.routes import Arithmetic, Route
+from jaxgauss import linalg
+from jaxgauss.engine import operations, thresholds
+from jaxgauss.engine.operations import anywhere, loop, repair, take
+from jaxgauss.engine.primitive import run
+from jaxgauss.linalg import Triangle, diagonal, outer, product, rules
 
 _SWEEPS = 30
 
 
-def _dots(a: Array, b: Array) -> Array:
-    return fenced(rules.total(map(lax.mul, rules.rows(a, 1), rules.rows(b, 1))))
-
-
-def _orthogonal_columns(lower: Array) -> Array:
-    """Rotate pairs of columns until all are orthogonal. Gives them as rows. Nothing is squared."""
-    size = len(lower)
+def _orthogonalised(rows: Array) -> Array:
+    """Rotate pairs of p rows until their first p entries are orthogonal. Nothing is squared."""
+    size = len(rows)
     half = -(-size // 2)
-    seats, enough = rules.round_robin(half), rules.rounding(lower)
+    seats, enough = rules.round_robin(half), rules.rounding(rows)
     pair, other = seats % half, (seats + half) % (2 * half)
-    sign = np.where(seats < half, -1, 1).astype(lower.dtype)[:, None]
+    sign = np.where(seats < half, -1, 1).astype(rows.dtype)
 
     def turn(going: Array, _: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         rows, largest_tilt, largest_slope = state
-        (aa, bb), ab = jnp.split(_dots(rows, rows), 2), _dots(rows[:half], rows[half:])
-        tilt = fenced(
-            jnp.where(jnp.minimum(aa, bb) > 0, abs(ab) * lax.rsqrt(aa) * lax.rsqrt(bb), 0)
-        )
+        own = rows[:, :size]
+        (aa, bb), ab = jnp.split((own**2).sum(1), 2), (own[:half] * own[half:]).sum(1)
+        tilt = jnp.where(jnp.minimum(aa, bb) > 0, abs(ab) / (lax.sqrt(aa) * lax.sqrt(bb)), 0)
         ratio = abs(bb - aa) / (2 * abs(ab))
         slope = 1 / (ratio + jnp.where(ratio < 1e9, lax.sqrt(1 + ratio**2), ratio))
         slope = jnp.where((bb < aa) == (ab < 0), slope, -slope)
-        slope = fenced(jnp.where(going[None] & (tilt > enough), slope, 0))
-        cosine = fenced(1 / lax.sqrt(1 + slope**2))
-        own, given = fenced(cosine[pair]), fenced((cosine * slope)[pair] * sign)
-        rows = own[:, None] * rows[seats] + given[:, None] * rows[other]
+        slope = jnp.where(going & (tilt > enough), slope, 0)
+        cosine = 1 / lax.sqrt(1 + slope**2)
+        kept, given = take(cosine, pair), take(cosine * slope, pair) * sign
+        rows = kept[:, None] * take(rows, seats) + given[:, None] * take(rows, other)
         return rows, jnp.maximum(largest_tilt, tilt), jnp.maximum(largest_slope, abs(slope))
 
-    def sweep(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+    def sweep(state: tuple[Array, ...]) -> tuple[Array, ...]:
         rows, going, count = state
-        zero = jnp.zeros_like(rows[:half, 0])
-        rows, *seen = lax.fori_loop(0, 2 * half - 1, partial(turn, going), (rows, zero, zero))
+        zero = jnp.zeros(half, rows.dtype)
+        rows, *seen = loop(2 * half - 1, partial(turn, going), (rows, zero, zero))
         # A rotation passes on only the product of its angle and the tilts that are still there.
-        tilt, slope = map(rules.row_peak, seen)
+        tilt, slope = map(rules.peak, seen)
         return rows, going & (tilt * jnp.maximum(tilt, slope) > enough), count + 1
 
-    rows = jnp.pad(blocks.transpose(lower), ((0, 2 * half - size), (0, 0), (0, 0)))
-    start = rows, jnp.ones(lower.shape[2], bool), 0
-    return lax.while_loop(lambda s: s[1].any() & (s[2] < _SWEEPS), sweep, start)[0][:size]
+    start = jnp.pad(rows, ((0, 2 * half - size), (0, 0))), jnp.bool(True), jnp.int32(0)
+    return lax.while_loop(lambda s: anywhere(s[1]) & (s[2] < _SWEEPS), sweep, start)[0][:size]
 
 
-def _by_rotations(route: Route, lower: Array) -> tuple[Array, Array]:
-    """L V = U S has the axes for columns, unless one of those is zero."""
-    rows = _orthogonal_columns(to_lanes(route, lower))
-    variances, index = _dots(rows, rows), jnp.arange(len(rows))
-    rows = rows * fenced(1 / lax.sqrt(rules.nonzero(variances)))[:, None]
-    highest, lowest = (reduce(pick, rules.rows(rows, 1)) for pick in (lax.max, lax.min))
-    # Counting ranks and multiplying by the permutation is far faster than a sort in each lane.
-    earlier = (index[:, None] < index[None])[..., None]
-    own, other = variances[None], variances[:, None]
-    rank = rules.row_sum(jnp.where(earlier, other >= own, other > own).astype(index.dtype))
-    order = (index[:, None, None] == fenced(rank)[None]).astype(rows.dtype)
-    axes = product(route, flipped(rows * fenced(_sign(highest, lowest))[:, None]), flipped(order))
-    variances = product(route, order, variances[:, None])
-    return from_lanes(route, variances)[..., 0], from_lanes(route, axes)
+def _by_rotations(lower: Array) -> tuple[Array, Array]:
+    """L V = U S has the axes for columns. If one of those is zero, Uᵀ L = S Vᵀ finds them all."""
+    size, rows = len(lower), _orthogonalised(lower.T)
+    variances = (rows**2).sum(1)
+
+    def carried() -> tuple[Array, Array]:
+        peak = rules.nonzero(rules.peak(lower))
+        rows = _orthogonalised(jnp.concatenate([lower / peak, linalg.identity(lower)], 1))
+        return (rows[:, :size] ** 2).sum(1) * peak * peak, rows[:, size:]
+
+    faint = variances.min() <= float(jnp.finfo(lower.dtype).tiny) / rules.rounding(lower)
+    usual = variances, rows * (1 / lax.sqrt(variances))[:, None]
+    variances, rows = repair(faint, carried, usual)
+    place, index = operations.ranks(-variances), jnp.arange(size, dtype=jnp.int32)
+    order = (index[:, None] == place[None]).astype(lower.dtype)
+    return product(order, variances[:, None])[:, 0], product(order, rows).T
 
 
-def _sign(highest: Array, lowest: Array) -> Array:
-    return jnp.where(highest < -lowest, -1, 1).astype(highest.dtype)
-
-
-def _by_library(lower: Array, *, squared: bool) -> tuple[Array, Array]:
-    failed = jnp.isnan(lower[:, -1:, -1:])
+def _by_library(lower: Array) -> tuple[Array, Array]:
+    failed = jnp.isnan(lower[-1, -1])
     lower = jnp.where(failed, 0, lower)
-    if squared:
-        variances, axes = jnp.linalg.eigh(matmul(lower, lower.mT), symmetrize_input=False)
-        variances, axes = variances[:, ::-1], axes[..., ::-1]
-    else:
-        axes, spreads, _ = jnp.linalg.svd(lower)
-        variances = spreads**2
-    sign = jnp.where(failed, jnp.nan, _sign(axes.max(1), axes.min(1))[:, None])
-    return jnp.where(failed[:, 0], jnp.nan, variances), axes * sign
+    variances, axes = jnp.linalg.eigh(outer(lower), symmetrize_input=False)
+
+    def unsquared() -> tuple[Array, Array]:
+        axes, deviations, _ = jnp.linalg.svd(lower)
+        return deviations**2, axes
+
+    lost = ~failed & (variances[0] <= variances[-1] / rules.LOST_UNITS)
+    variances, axes = repair(lost, unsquared, (variances[::-1], axes[:, ::-1]))
+    return jnp.where(failed, jnp.nan, variances), jnp.where(failed, jnp.nan, axes)
 
 
-def _kernel(route: Route, lower: Array) -> list[Array]:
-    if route.arithmetic is Arithmetic.LIBRARY or lower.shape[1] > routes.JACOBI_SIZE:
-        variances, axes = _by_library(lower, squared=True)
-        least = variances[:, 0] / routes.LOST_UNITS
-    else:
-        variances, axes = _by_rotations(route, lower)
-        least = float(jnp.finfo(lower.dtype).tiny) / rules.rounding(lower)
-    again = partial(_by_library, squared=False)
-    variances, axes = repaired((variances, axes), variances[:, -1] <= least, again, (lower,), 0)
-    return [variances[:, None], axes]
+def _kernel(lower: Array) -> list[Array]:
+    variances, axes = (_by_library if len(lower) > thresholds.JACOBI_ORDER else _by_rotations)(
+        lower
+    )
+    return [variances[None], jnp.where((axes.max(0) < -axes.min(0))[None], -axes, axes)]
 
 
-def _rule(route: Route, results: Any, tiles: Any, moved: Any) -> list[Array]:
+def _rule(results: Any, operands: Any, tangents: Any) -> list[Array]:
     # With X = Uᵀ dΣ U: dλ_i = X_ii and du_j = Σ_i u_i X_ij / (λ_j - λ_i). Axes of equal variance
     # are not determined, and are taken not to turn into each other.
-    (variances,), axes, lower, moved = (to_lanes(route, a) for a in (*results, *tiles, *moved))
-    moved, rows = (product(route, flipped(axes), a) for a in (moved, triangle(lower)))
-    half = product(route, moved, flipped(rows))
-    change = half + blocks.transpose(half)
-    gap = variances[None] - variances[:, None]
-    tied = abs(gap) <= rules.rounding(gap) * (variances[None] + variances[:, None])
+    variances, axes = results
+    half = product(product(axes.T, *tangents), product(axes.T, Triangle(*operands)).T)
+    change, gap = half + half.T, variances - variances.T
+    tied = abs(gap) <= rules.rounding(gap) * (variances + variances.T)
     turn = change * jnp.where(tied, 0, 1 / jnp.where(tied, 1, gap))
-    changes = blocks.pivots(route, change)[None], product(route, axes, turn)
-    return [from_lanes(route, a) for a in changes]
+    return [diagonal(change)[None], product(axes, turn)]
 
 
 def principal_axes(lower: Array) -> tuple[Array, Array]:
     """Variances, largest first, and axes in columns, each with its largest entry positive."""
     size = lower.shape[-1]
-    variances, axes = run(_kernel, [lower], [], [(1, size), (size, size)], size=size, tangent=_rule)
+    variances, axes = run(_kernel, [lower], [], [(1, size), (size, size)], tangent=_rule)
     return variances[..., 0, :], axes

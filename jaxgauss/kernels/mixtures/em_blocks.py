@@ -1,18 +1,13 @@
-"""What both forms of EM's pass share: the model, the sums, and the loop over blocks of rows."""
+"""What both forms of EM's pass share: the model, the sums, and the responsibilities of a block."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra.rules import along
-from jaxgauss.kernels.engine.spans import fold
-from jaxgauss.kernels.moments.rows import block_sum, weighted
-from jaxgauss.kernels.routes import Route
+from jaxgauss.engine.fusion import short_max, short_sum
+from jaxgauss.engine.rows import Block
+from jaxgauss.kernels.moments.rows import weighted
 
 
 class Model(NamedTuple):
@@ -38,42 +33,20 @@ class Sums(NamedTuple):
     log_likelihood: Array
 
 
+def standardised(block: Block, model: Model) -> tuple[Array, Array]:
+    """The block's columns (p, m) in the model's units, and its weights (1, m)."""
+    weights = block.live.astype(block.x.dtype) if block.weights is None else block.weights
+    return jnp.where(weights == 0, 0, (block.x - model.frame[:1]) * model.frame[1:]).T, weights.T
+
+
 def share(model: Model, distance: Array, weights: Array) -> tuple[Array, Array]:
-    """Weighted responsibilities (lanes, k, m) and the rows' summed log-density."""
+    """Weighted responsibilities (k, m) and the rows' summed log-density.
+
+    The barriers keep XLA from computing each of these again for every one of its readers.
+    """
     logits = (model.bias - 0.5 * lax.optimization_barrier(distance)) * model.sharpness
-    peak = lax.optimization_barrier(lax.stop_gradient(along(logits, 1, add=False)))[:, None]
+    peak = lax.optimization_barrier(lax.stop_gradient(short_max(logits)))[None]
     terms = lax.optimization_barrier(jnp.exp(logits - peak))
-    total = along(terms, 1)[:, None]
-    likelihood = weighted(jnp.log(total) + peak, weights).sum(2, keepdims=True)
+    total = short_sum(terms)[None]
+    likelihood = weighted(jnp.log(total) + peak, weights).sum(1, keepdims=True)
     return lax.optimization_barrier(terms * lax.optimization_barrier(weights / total)), likelihood
-
-
-def _add_block(
-    method: Callable[..., Any], total: Any, shared: Any, rows: tuple[Array, ...], fresh: Array
-) -> Any:
-    (x, *rest), frame = rows, shared[0].frame
-    weights = jnp.where(fresh[None, None], rest[0].mT if rest else jnp.ones_like(x[..., :1]).mT, 0)
-    x = (x - frame[:, :1]) * frame[:, 1:]
-    x = jnp.where(weights.mT == 0, 0, x) if rest else x
-    return jax.tree.map(jnp.add, total, method(*shared, x, weights))
-
-
-def _side_by_side(method: Callable[..., Any], *arguments: Any) -> Any:
-    """`method` on many blocks at once, so that no running sum is long and every core has work."""
-    *shared, x, weights = arguments
-    (lanes, count, size), blocks = x.shape, -(-x.shape[1] // routes.BLOCK_ROWS)
-    x, weights = (jnp.pad(a, ((0, 0), (0, -count % blocks), (0, 0))) for a in (x, weights.mT))
-    pieces = x.reshape(lanes, blocks, -1, size), weights.reshape(lanes, blocks, 1, -1)
-    return jax.tree.map(block_sum, jax.vmap(partial(method, *shared), 1, 1)(*pieces))
-
-
-def add_up(
-    route: Route, method: Callable[..., Any], width: int, zero: Any, shared: Any, rows: Any
-) -> Any:
-    """The sum of `method(route, *shared, x, weights)` over the blocks of the rows."""
-    method, span = partial(method, route), routes.span(len(rows[0]) * width, route.tiled)
-    if route.tiled:
-        span = min(max(span * routes.EM_SPANS, routes.EM_ROWS), 8 * routes.BLOCK_ROWS)
-    else:
-        method = partial(_side_by_side, method)
-    return fold(partial(_add_block, method), span, 1, zero, shared, rows)

@@ -5,98 +5,120 @@ near (0, I), so that squaring costs no digits however tight or far away the comp
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import blocks, rules
-from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes, transposed
-from jaxgauss.kernels.algebra.products import cross_products, matmul, outer, product
-from jaxgauss.kernels.algebra.repair import repaired
-from jaxgauss.kernels.algebra.rules import along
-from jaxgauss.kernels.engine.primitive import run
-from jaxgauss.kernels.mixtures.em_blocks import Model, Sums, add_up, share
+from jaxgauss import linalg
+from jaxgauss.engine import thresholds
+from jaxgauss.engine.call import configured
+from jaxgauss.engine.fusion import short_sum
+from jaxgauss.engine.operations import anywhere, repair
+from jaxgauss.engine.primitive import run
+from jaxgauss.engine.rows import Block, Dataset
+from jaxgauss.kernels.mixtures.em_blocks import Model, Sums, share, standardised
 from jaxgauss.kernels.mixtures.em_expanded import expanded_sums, reach
-from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.updates import masked
+from jaxgauss.linalg import matmul, outer, product, rules
 
 
-def _full(route: Route, model: Model, x: Array, weights: Array) -> Sums:
-    (lanes, count, size), columns = model.means.shape, transposed(route, x)
-    whitener = model.whitener.reshape(lanes, count, size, size)
-    if size <= routes.SCALAR_POINT_SIZE:
-        gaps = (columns[:, None, None, j] - model.means[..., j, None, None] for j in range(size))
-        white = rules.total(whitener[..., j, None] * gap for j, gap in enumerate(gaps))
+def _full(block: Block, model: Model) -> Sums:
+    (count, size), (columns, weights) = model.means.shape, standardised(block, model)
+    whitener = model.whitener.reshape(count, size, size)
+    if 2 * size <= thresholds.LIBRARY_ORDER:
+        gaps = columns[None] - model.means[..., None]
+        white = short_sum(whitener[..., None] * gaps[:, None], 2)
     else:
-        white = matmul(model.whitener, columns).reshape(lanes, count, size, -1)
-        white = white - (whitener * model.means[:, :, None]).sum(-1, keepdims=True)
+        white = product(model.whitener, columns).reshape(count, size, -1)
+        white = white - (whitener * model.means[:, None]).sum(-1, keepdims=True)
     white = lax.optimization_barrier(white)
-    shares, likelihood = share(model, along(white**2, 2), weights)
-    pulled = lax.optimization_barrier(white * shares[:, :, None])
-    second = cross_products(pulled, white, transposed(route, white)).reshape(model.whitener.shape)
-    return Sums(shares.sum(2, keepdims=True), pulled.sum(3), second, likelihood)
+    shares, likelihood = share(model, short_sum(white**2, 1), weights)
+    pulled = lax.optimization_barrier(white * shares[:, None])
+    second = product(pulled, white.mT)
+    return Sums(shares.sum(1, keepdims=True), pulled.sum(2), second.reshape(-1, size), likelihood)
 
 
-def _full_with_holes(route: Route, model: Model, x: Array, weights: Array) -> Sums:
-    (lanes, count, size), seen = model.means.shape, ~jnp.isnan(x)[:, None]
-    residual = jnp.where(seen, x[:, None] - model.means[:, :, None], 0)
-    whitener = model.whitener.reshape(lanes, count, 1, size, size)
-    terms = masked.expectations(whitener, residual, seen.astype(x.dtype))
+def _full_with_holes(block: Block, model: Model) -> Sums:
+    (count, size), (columns, weights) = model.means.shape, standardised(block, model)
+    seen = ~jnp.isnan(columns.T)[None]
+    residual = jnp.where(seen, columns.T[None] - model.means[:, None], 0)
+    whitener = model.whitener.reshape(count, 1, size, size)
+    terms = masked.expectations(whitener, residual, seen.astype(columns.dtype))
     shares, likelihood = share(model, terms[..., -1], weights)
-    sums = matmul(shares[:, :, None], terms)[:, :, 0]
-    second = sums[..., : size * size].reshape(model.whitener.shape)
-    return Sums(shares.sum(2, keepdims=True), sums[..., size * size : -1], second, likelihood)
+    sums = matmul(shares[:, None], terms)[:, 0]
+    second = sums[:, : size * size].reshape(model.whitener.shape)
+    return Sums(shares.sum(1, keepdims=True), sums[:, size * size : -1], second, likelihood)
 
 
-def _independent(route: Route, model: Model, x: Array, weights: Array, holes: bool) -> Sums:
-    columns, inverse = transposed(route, x)[:, None], model.whitener[..., None]
-    missing = jnp.isnan(columns) if holes else False
-    white = jnp.where(missing, 0, columns - model.means[..., None]) * inverse
-    misfit = jnp.where(missing, 2 * jnp.log(inverse), white**2)
-    shares, likelihood = share(model, along(misfit, 2), weights)
-    first, second = (
-        (a * shares[:, :, None]).sum(3) for a in (white, jnp.where(missing, 1, white**2))
+def _independent(block: Block, model: Model, *, holes: bool) -> Sums:
+    (columns, weights), inverse = standardised(block, model), model.whitener[..., None]
+    missing = jnp.isnan(columns[None]) if holes else False
+    white = jnp.where(missing, 0, columns[None] - model.means[..., None]) * inverse
+    misfit = jnp.where(missing, 2 * jnp.log(inverse), white**2) if holes else white**2
+    shares, likelihood = share(model, short_sum(misfit, 1), weights)
+    first, second = ((a * shares[:, None]).sum(2) for a in (white, jnp.where(missing, 1, white**2)))
+    return Sums(shares.sum(1, keepdims=True), first, second, likelihood)
+
+
+class _Form(NamedTuple):
+    """Of a mixture of `count` components in `size` dimensions, and of its data."""
+
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
+    size: int
+    full: bool
+    holes: bool
+    long: bool
+    """Whether a dataset has more rows than one running sum takes."""
+
+    @property
+    def expands(self) -> bool:
+        """Whether to try the products of a row's entries, which the components share."""
+        shared = not self.full or self.size <= min(3 * thresholds.LIBRARY_ORDER, 5 * self.count)
+        least = thresholds.EXPANDED_NUMBERS * (1 if self.long else 4)
+        return shared and not self.holes and self.count * self.size >= least
+
+    @property
+    def generated(self) -> bool:
+        return not (self.full and self.holes)
+
+
+def _whitened(form: _Form, model: Model, dataset: Dataset) -> Sums:
+    count, size, full, holes, _ = form
+    method = (
+        (_full_with_holes if holes else _full) if full else configured(_independent, holes=holes)
     )
-    return Sums(shares.sum(2, keepdims=True), first, second, likelihood)
-
-
-def _nothing(model: Model) -> Sums:
-    return Sums(
-        *(jnp.zeros_like(a) for a in (model.bias, model.means, model.whitener, model.sharpness))
-    )
-
-
-def _whitened(route: Route, full: bool, holes: bool, model: Model, rows: Any) -> Sums:
-    _, count, size = model.means.shape
-    method = partial(_independent, holes=holes)
-    method = (_full_with_holes if holes else _full) if full else method
     width = count * (size * size if holes and full else size)
-    return add_up(route, method, width, _nothing(model), (model,), rows)
+    return dataset.reduce(method, model, width=width, generated=form.generated)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _sums(route: Route, full: bool, holes: bool, model: Model, rows: Any, active: Array) -> Sums:
-    """Each active problem takes the faster form if it loses few digits. The others are skipped."""
-    total, slow = _nothing(model), active != 0
-    _, count, size = model.means.shape
-    if routes.expands(count, size, full) and not holes:
-        fast = slow & (reach(full, model) < routes.LOST_UNITS).all((1, 2))
-        total = repaired(total, fast, partial(expanded_sums, route, full), (model, rows), axis=0)
-        slow = slow & ~fast
-    return repaired(total, slow, partial(_whitened, route, full, holes), (model, rows), axis=0)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sums(form: _Form, model: Model, dataset: Dataset, active: Array) -> Sums:
+    """An active problem takes the faster form if it loses few digits. Any other gives zeros."""
+    total = Sums(*map(jnp.zeros_like, (model.bias, model.means, model.whitener, model.sharpness)))
+    slow = active != 0
+    if form.expands:
+        fast = slow & (reach(form.full, model) < rules.LOST_UNITS).all()
+        total, slow = (
+            repair(fast, partial(expanded_sums, form.full, model, dataset), total),
+            slow & ~fast,
+        )
+
+    def selected() -> Sums:
+        return jax.tree.map(partial(jnp.where, slow), _whitened(form, model, dataset), total)
+
+    return lax.cond(~anywhere(slow), lambda: total, selected)
 
 
 @_sums.defjvp
-def _sums_jvp(route: Route, full: bool, holes: bool, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(partial(_whitened, route, full, holes), primals[:2], tangents[:2])
+def _sums_jvp(form: _Form, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(partial(_whitened, form), primals[:2], tangents[:2])
 
 
-def _kernel(route: Route, *tiles: Array, full: bool, holes: bool) -> Sums:
-    rows = (tiles[6], *(weights.mT for weights in tiles[7:]))
-    return _sums(route, full, holes, Model(*tiles[:5]), rows, tiles[5][:, 0, 0])
+def _kernel(*operands: Array, form: _Form) -> Sums:
+    *rows, frame, means, whitener, bias, sharpness, active = operands
+    return _sums(form, Model(frame, means, whitener, bias, sharpness), Dataset(*rows), active[0, 0])
 
 
 def sums(
@@ -108,19 +130,33 @@ def sums(
         if active is None
         else active.astype(x.dtype)[..., None, None]
     )
-    matrices = [*model, flag, x, *(() if weights is None else [weights[..., None, :]])]
+    rows = [x] if weights is None else [x, weights[..., None]]
     results = [a.shape[-2:] for a in (model.bias, model.means, model.whitener, model.sharpness)]
-    return Sums(*run(_kernel, matrices, [], results, size=1, full=full, holes=holes))
+    form, matrices = (
+        _Form(
+            model.means.shape[-2], x.shape[-1], full, holes, x.shape[-2] > thresholds.SEGMENT_ROWS
+        ),
+        [*rows, *model, flag],
+    )
+    return Sums(
+        *run(
+            _kernel,
+            matrices,
+            [],
+            results,
+            datasets=len(rows),
+            generated=form.generated and not form.expands,
+            form=form,
+        )
+    )
 
 
-def _update_kernel(route: Route, *tiles: Array) -> list[Array]:
-    lower, whitener, spread, floor = (to_lanes(route, a) for a in tiles)
-    extra = outer(route, whitener * floor)
-    change = blocks.cholesky(route, spread + extra)
-    return [from_lanes(route, a) for a in (product(route, lower, change), change)]
+def _update_kernel(lower: Array, whitener: Array, scatter: Array, floor: Array) -> list[Array]:
+    change = linalg.cholesky(scatter + outer(whitener * floor))
+    return [product(lower, change), change]
 
 
-def updated_factor(lower: Array, whitener: Array, spread: Array, floor: Array) -> list[Array]:
-    """The factor L C of L spread Lᵀ + floor² I, and C."""
-    shape, matrices = lower.shape[-2:], [lower, whitener, spread, floor[..., None, None]]
-    return list(run(_update_kernel, matrices, [], [shape, shape], size=shape[0]))
+def updated_factor(lower: Array, whitener: Array, scatter: Array, floor: Array) -> list[Array]:
+    """The factor L C of L scatter Lᵀ + floor² I, and C."""
+    shape, matrices = lower.shape[-2:], [lower, whitener, scatter, floor[..., None, None]]
+    return list(run(_update_kernel, matrices, [], [shape, shape]))

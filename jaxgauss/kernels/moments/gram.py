@@ -3,44 +3,41 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import blocks, lanes, rules
-from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
-from jaxgauss.kernels.routes import Arithmetic, Route
+from jaxgauss import linalg
+from jaxgauss.engine import thresholds
+from jaxgauss.engine.operations import loop, put, take
+from jaxgauss.linalg import diagonal, rules
 
 
-def factorise(route: Route, raw: Array, total: Array, offset: Array) -> tuple[Array, Array, Array]:
-    """The factor of raw - totalᵀ offset, that matrix, and whether the factor kept its digits.
-
-    Arguments and results have the lanes first.
-    """
-    raw, total, offset = (to_lanes(route, a) for a in (raw, total, offset))
-    gram = raw - blocks.transpose(total) * offset
-    lower = blocks.cholesky(route, gram)
-    sound = blocks.kept_digits(route, lower, lanes.diagonal(raw))
-    return from_lanes(route, lower), jnp.moveaxis(gram, -1, 0), sound
+def factorise(raw: Array, total: Array, offset: Array) -> tuple[Array, Array, Array]:
+    """The factor of raw - totalᵀ offset, that matrix, and whether the factor kept its digits."""
+    gram = raw - total.T * offset
+    lower = linalg.cholesky(gram)
+    return lower, gram, linalg.kept_digits(lower, diagonal(raw))
 
 
-def preconditioner(route: Route, gram: Array) -> Array:
+def preconditioner(gram: Array) -> Array:
     """A definite factor near that of `gram`. A second pass over data whitened by it corrects it."""
     ridge = 4 * rules.rounding(gram) * len(gram) ** 0.5
-    return blocks.cholesky(
-        route, blocks.with_unit_pivots(gram * (1 + ridge * blocks.identity(gram)))
-    )
+    return linalg.cholesky(linalg.with_unit_pivots(gram * (1 + ridge * linalg.identity(gram))))
 
 
-def triangle(route: Route, columns: Array) -> Array:
-    """R of the QR factorisation of columnsᵀ, for `columns` (..., p, n)."""
-    if route.arithmetic is Arithmetic.LIBRARY:
-        return jnp.linalg.qr(columns.mT, mode="r")
+def triangle(rows: Array) -> Array:
+    """R (p, p) of the QR factorisation of `rows` (..., p), taken as one table."""
+    size = rows.shape[-1]
+    rows = rows.reshape(-1, size)
+    if size**2 > thresholds.GENERATED_ENTRIES:
+        return jnp.linalg.qr(jnp.pad(rows, ((0, max(size - len(rows), 0)), (0, 0))), mode="r")
     # Modified Gram-Schmidt. Its R is as accurate as Householder's, and needs no library call.
-    peak, size = abs(columns).max(-1, keepdims=True), columns.shape[-2]
+    peak = rules.peak(rows, 0)
 
-    def project(rest: Array, j: Array) -> tuple[Array, Array]:
-        column = lanes.take(rest, j, -2 % rest.ndim)
-        square = (column**2).sum(-1, keepdims=True)
-        unit = jnp.where(square < rules.rounding(square) ** 4, 0, column * lax.rsqrt(square))
-        row = (rest * unit[..., None, :]).sum(-1)
-        return rest - row[..., None] * unit[..., None, :], row
+    def project(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        rest, upper = state
+        column = take(rest, j)
+        square = (column**2).sum()
+        unit = jnp.where(square < rules.rounding(square) ** 4, 0, column / lax.sqrt(square))[None]
+        row = (rest * unit).sum(1)
+        return rest - row[:, None] * unit, put(upper, row, j)
 
-    rows = lax.scan(project, columns / rules.nonzero(peak), jnp.arange(size))[1]
-    return jnp.triu(jnp.moveaxis(rows, 0, -2)) * peak.mT
+    start = rows.T / rules.nonzero(peak)[:, None], jnp.zeros((size, size), rows.dtype)
+    return jnp.triu(loop(size, project, start)[1]) * peak[None]

@@ -10,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import blocks, rules
-from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
-from jaxgauss.kernels.algebra.products import product
-from jaxgauss.kernels.engine import shards
-from jaxgauss.kernels.engine.primitive import run
-from jaxgauss.kernels.engine.spans import fold
+from jaxgauss import linalg
+from jaxgauss.engine import shards, spans
+from jaxgauss.engine.operations import take
+from jaxgauss.engine.primitive import run
+from jaxgauss.engine.spans import fold
 from jaxgauss.kernels.factors import dependence, factor, semidefinite
 from jaxgauss.kernels.moments import gram
 from jaxgauss.kernels.moments.rows import packed_index
 from jaxgauss.kernels.moments.scatter import Scatter
-from jaxgauss.kernels.routes import Route
+from jaxgauss.linalg import product, rules
+
+_RUN = 256
+"""Rows in one running sum of a group, until the group has the square of that many."""
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +42,7 @@ class Groups:
         live = (labels >= 0) & (labels < count)
         live = live if weights is None else live & (weights != 0)
         labels = jnp.where(live, labels, count).astype(jnp.int32)
-        sizes = fold(_count, routes.span(1), 0, jnp.zeros(count, jnp.int32), None, labels)
+        sizes = fold(_count, spans.span(1), 0, jnp.zeros(count, jnp.int32), None, labels)
         return cls(labels, weights, sizes, axes)
 
     def shift(self, own: Array) -> Array:
@@ -57,11 +58,11 @@ class Groups:
         """
         count, rows = len(self.sizes), len(x)
         sizes = self.sizes.astype(x.dtype)
-        slots = jnp.minimum(sizes // routes.GROUP_RUN, jnp.sqrt(sizes)).astype(jnp.int32)
-        spare = rows // routes.GROUP_RUN
+        slots = jnp.minimum(sizes // _RUN, jnp.sqrt(sizes)).astype(jnp.int32)
+        spare = rows // _RUN
         deal = jnp.stack([count + jnp.cumsum(slots) - slots, slots], axis=1)
         width = jax.eval_shape(terms, _pick(shared, self.labels[:1]), x[:1]).shape[1]
-        span = routes.span(width)
+        span = spans.span(width)
         table = self.labels, self.weights, x
         start = jnp.zeros((count + spare, width), x.dtype), jnp.zeros((), jnp.uint32)
         sums, _ = fold(partial(_add_rows, terms), span, 0, start, (shared, deal), table)
@@ -95,19 +96,19 @@ def _add_rows(
     return sums.at[slot].add(values, mode="drop", wrap_negative_indices=False), seen + len(x)
 
 
-def _products_kernel(route: Route, d: Array, whitener: Array | None = None) -> list[Array]:
-    d = blocks.transpose(to_lanes(route, d))
-    d = d if whitener is None else product(route, to_lanes(route, whitener), d)
-    padded = lax.optimization_barrier(jnp.pad(d[:, 0], ((0, 1), (0, 0)), constant_values=1))
+def _products_kernel(d: Array, whitener: Array | None = None) -> list[Array]:
+    padded = jnp.pad(
+        (d if whitener is None else product(d, whitener.T))[0], (0, 1), constant_values=1
+    )
     left, right = np.tril_indices(len(padded))
-    return [from_lanes(route, (padded[left] * padded[right])[None])]
+    return [take(padded, left) * take(padded, right)]
 
 
 def _products(shared: tuple[Array, ...], x: Array) -> Array:
     """The lower triangle of [d, 1] [d, 1]ᵀ, for d = x - shift, or d = W (x - shift - offset)."""
     d, size = x - shared[0], x.shape[1] + 1
     matrices = [d[:, None]] if len(shared) == 1 else [(d - shared[1])[:, None], *shared[2:]]
-    return run(_products_kernel, matrices, [], [(1, size * (size + 1) // 2)], size=1)[0][:, 0]
+    return run(_products_kernel, matrices, [], [(1, size * (size + 1) // 2)])[0][:, 0]
 
 
 def _unpacked(sums: Array, size: int) -> tuple[Array, Array, Array]:
@@ -123,20 +124,18 @@ def _squares(centre: tuple[Array, Array], x: Array) -> Array:
     return ((x - centre[0]) - centre[1]) ** 2
 
 
-def _factorise_kernel(route: Route, *sums: Array) -> list[Array]:
-    root, _, sound = gram.factorise(route, *sums)
-    return [root, sound.astype(root.dtype)[:, None, None]]
+def _factorise_kernel(*sums: Array) -> list[Array]:
+    root, _, sound = gram.factorise(*sums)
+    return [root, sound.astype(root.dtype)]
 
 
-def _precondition_kernel(route: Route, raw: Array) -> list[Array]:
-    first = gram.preconditioner(route, to_lanes(route, raw))
-    return [from_lanes(route, first), from_lanes(route, blocks.inverse(route, first))]
+def _precondition_kernel(raw: Array) -> list[Array]:
+    first = gram.preconditioner(raw)
+    return [first, linalg.inverse(first)]
 
 
-def _refine_kernel(route: Route, first: Array, white: Array, rank: Array) -> list[Array]:
-    second = semidefinite.pivoted_root(route.for_repairs(), to_lanes(route, white))[0]
-    rows = product(route, to_lanes(route, first), second)
-    return [from_lanes(route, dependence.ranked(route, rows, rank[:, 0, 0]))]
+def _refine_kernel(first: Array, white: Array, rank: Array) -> list[Array]:
+    return [dependence.ranked(product(first, semidefinite.pivoted_root(white)[0]), rank[0, 0])]
 
 
 def _factor(
@@ -144,7 +143,7 @@ def _factor(
 ) -> Array:
     size = x.shape[1]
     square, sums = (size, size), [raw, total[:, None], offset[:, None]]
-    root, sound = run(_factorise_kernel, sums, [], [square, (1, 1)], size=size)
+    root, sound = run(_factorise_kernel, sums, [], [square, (1, 1)])
     finite = jnp.isfinite(raw.trace(0, 1, 2))[:, None, None]
     rank = (shards.total(groups.sizes, groups.axes) - 1).astype(x.dtype)[:, None, None]
     failed = finite & (rank > 0) & ((sound == 0) | (rank < size))
@@ -153,10 +152,8 @@ def _factor(
         return _unpacked(groups.sum(_products, (shift, offset, *shared), x), size)[2]
 
     def rewhitened() -> Array:
-        first, whitener = run(_precondition_kernel, [scatter_about()], [], [square] * 2, size=size)
-        better = run(
-            _refine_kernel, [first, scatter_about(whitener), rank], [], [square], size=size
-        )
+        first, whitener = run(_precondition_kernel, [scatter_about()], [], [square] * 2)
+        better = run(_refine_kernel, [first, scatter_about(whitener), rank], [], [square])
         return jnp.where(failed, better[0], root)
 
     root = lax.cond(failed.any(), rewhitened, lambda: root)
@@ -181,7 +178,7 @@ def scatter(groups: Groups, x: Array, *, full: bool) -> tuple[Array, Scatter]:
         top = shards.peak(own, groups.axes)
         labels = jnp.where(weights < _pick(top, labels), len(present), labels)
         present &= ~(own < top)
-    member, _ = fold(_note_members, routes.span(1), 0, start, None, labels)
+    member, _ = fold(_note_members, spans.span(1), 0, start, None, labels)
     shift = groups.shift(jnp.where(present[:, None], x[member], -jnp.inf))
     if full:
         weight, total, raw = _unpacked(groups.sum(_products, (shift,), x), x.shape[1])

@@ -1,14 +1,14 @@
 """Adding to a scatter, with the rounding error carried along so that it cannot pile up."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import blocks
-from jaxgauss.kernels.algebra.layout import from_lanes, to_lanes
-from jaxgauss.kernels.algebra.products import flipped, product
-from jaxgauss.kernels.engine.primitive import run
+from jaxgauss import linalg
+from jaxgauss.engine.primitive import run
 from jaxgauss.kernels.factors import dependence
-from jaxgauss.kernels.routes import Route
+from jaxgauss.linalg import Triangle, diagonal, product
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -18,25 +18,22 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, lax.stop_gradient((a - (total - part)) + (b - part))
 
 
-def _kernel(route: Route, *matrices: Array) -> list[Array]:
-    lower, error, columns = (to_lanes(route, a) for a in matrices)
-    rows = jnp.concatenate([lower, columns], axis=1)
-    rotated = dependence.widened(route, rows)
+def _kernel(lower: Array, error: Array, columns: Array) -> Sequence[Array]:
+    rotated = dependence.widened(jnp.concatenate([lower, columns], axis=1))
     # One Newton step on T Tᵀ = L Lᵀ + V Vᵀ. For a small V, L - T is exact and so is the step.
     new, old, error, columns = lax.stop_gradient((rotated, lower, error, columns))
-    whitener = blocks.inverse(route, blocks.with_unit_pivots(new))
+    whitener = Triangle(linalg.inverse(linalg.with_unit_pivots(new)))
     left, right = (
-        product(route, whitener, jnp.concatenate([part, columns], axis=1))
+        product(whitener, jnp.concatenate([part, columns], axis=1))
         for part in ((old - new) + error, old + new)
     )
-    misfit = product(route, left, flipped(right))
-    step = blocks.factor_tangent(route, new, 0.5 * (misfit + blocks.transpose(misfit)))
-    definite = (blocks.pivots(route, new) > 0).all(0)[None, None]
-    return [from_lanes(route, a) for a in two_sum(rotated, jnp.where(definite, step, 0))]
+    misfit = product(left, right.T)
+    step = linalg.factor_tangent(new, 0.5 * (misfit + misfit.T))
+    return two_sum(rotated, jnp.where((diagonal(new) > 0).all(), step, 0))
 
 
 def widened(lower: Array, error: Array, columns: Array) -> tuple[Array, Array]:
     """The factor of L Lᵀ + V Vᵀ and its rounding error, with L = `lower` + `error`."""
     shape = lower.shape[-2:]
-    root, error = run(_kernel, [lower, error, columns], [], [shape, shape], size=shape[0])
+    root, error = run(_kernel, [lower, error, columns], [], [shape, shape])
     return root, error

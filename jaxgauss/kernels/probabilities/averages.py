@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.probabilities import integrand, interval
 from jaxgauss.kernels.probabilities.interval import Interval
 from jaxgauss.kernels.probabilities.ordering import Plan
+from jaxgauss.linalg import rules
 
 Numbers = tuple[Interval, Array, Array]
 """The fields of a `Plan` that have derivatives."""
@@ -33,8 +33,8 @@ class Estimate(NamedTuple):
     def error(self) -> Array:
         """Relative, and infinite if no point has any weight."""
         mean = self.means.mean()
-        spread = (self.means / mean).std(ddof=1)
-        return jnp.where(mean > 0, _STANDARD_ERRORS * spread / math.sqrt(_PARTS), jnp.inf)
+        deviation = (self.means / mean).std(ddof=1)
+        return jnp.where(mean > 0, _STANDARD_ERRORS * deviation / math.sqrt(_PARTS), jnp.inf)
 
     def in_units(self, scale: Array) -> Array:
         return self.means * jnp.exp(self.scale - scale)

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.layout import fenced
+from jaxgauss.engine.fusion import short_sum
 from jaxgauss.kernels.probabilities import interval, normal
 from jaxgauss.kernels.probabilities.interval import Interval
+from jaxgauss.linalg import rules
 
 _RULES = {4: (24, 6.0), 8: (56, 9.0)}
 """By item size: the nodes for each piece, and the deviation beyond which a density is ignored."""
@@ -63,7 +63,7 @@ def _mode(first: Interval, second: Interval, cosine: Array, sine: Array) -> _Mod
     # The product above is rounded, which a small sine would magnify.
     exact = second.from_nearest().over(sine).minus(-nearest * sine)
     given = interval.where(free, exact, _given(second, value, cosine, sine))
-    return jax.tree.map(fenced, _Mode(value, residual.from_nearest(), given))
+    return jax.tree.map(lax.optimization_barrier, _Mode(value, residual.from_nearest(), given))
 
 
 def _extent(value: Array, given: Interval, cosine: Array, sine: Array, window: float) -> Array:
@@ -97,7 +97,7 @@ def _integral(mode: _Mode, cosine: Array, sine: Array) -> Array:
     downwards = given.mirrored(jnp.ones_like(sine, bool))
     start = jnp.maximum(offsets.low, -_extent(-value, downwards, cosine, sine, window))
     end = jnp.minimum(offsets.high, _extent(value, given, cosine, sine, window))
-    start, end = fenced(start), fenced(end)
+    start, end = lax.optimization_barrier(start), lax.optimization_barrier(end)
     steps = jnp.stack([given.low + window, given.high - window]) / rules.nonzero(slope)[None]
     rise, fall = jnp.clip(steps, start[None], end[None])
     level = (rise < fall) & (slope > 0)
@@ -119,7 +119,7 @@ def _integral(mode: _Mode, cosine: Array, sine: Array) -> Array:
         return total + node[1] * interval.scaled_mass(given.minus(shift)) * jnp.exp(-fallen), None
 
     sums = lax.scan(add, jnp.zeros_like(starts), _nodes(count, sine.dtype))[0]
-    return closed + normal.PEAK * rules.row_sum((lengths * sums).reshape(2, -1))
+    return closed + normal.PEAK * short_sum((lengths * sums).reshape(2, -1))
 
 
 @jax.jit
@@ -152,7 +152,7 @@ def _shares(sides: Interval, given: Interval, cosine: Array, sine: Array, integr
     )
     fallen = offset * (value + 0.5 * offset) + moved * (nearest + 0.5 * moved)
     shares = normal.PEAK * interval.scaled_mass(given) * jnp.exp(-fallen) / integral[None, None]
-    return fenced(jnp.nan_to_num(shares, posinf=0))
+    return lax.optimization_barrier(jnp.nan_to_num(shares, posinf=0))
 
 
 @_wide.defjvp
@@ -164,14 +164,14 @@ def _wide_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     result, turn = _wide(*primals), cosine * d_sine - sine * d_cosine
     others, edges = interval.at(sides, (None, slice(None, None, -1))), jnp.stack(sides[:2])
     given = _given(others, edges, cosine[None, None], sine[None, None])
-    given = Interval(*map(fenced, jnp.broadcast_arrays(*given)))
+    given = Interval(*map(lax.optimization_barrier, jnp.broadcast_arrays(*given)))
     # The edges' shares take their values from the mode, and their derivatives from the logarithms.
     shares = _shares(*lax.stop_gradient((sides, given, cosine, sine, integral)))
     logs = interval.log_mass(given) - 0.5 * edges**2 - result[None, None]
     shares *= jnp.exp(_zero_with_slope(logs))
     corners = shares[:, 0] * interval.mean(interval.at(given, (slice(None), 0)))
-    change = rules.row_sum(shares[1] * moves.high - shares[0] * moves.low)
-    return result, change + fenced(corners[1] - corners[0]) * turn
+    change = short_sum(shares[1] * moves.high - shares[0] * moves.low)
+    return result, change + lax.optimization_barrier(corners[1] - corners[0]) * turn
 
 
 @jax.custom_jvp
@@ -202,7 +202,7 @@ def _thin(side: Interval, other: Interval, cosine: Array, sine: Array) -> Array:
     given = interval.at(_given(other, side.low, cosine, sine), None)
     logs = interval.log_mass(given.minus(offset * (cosine / sine)[None]))
     logs -= offset * (side.low[None] + 0.5 * offset)
-    average = jax.nn.logsumexp(fenced(logs + jnp.log(nodes[:, 1:])), 0)
+    average = jax.nn.logsumexp(lax.optimization_barrier(logs + jnp.log(nodes[:, 1:])), 0)
     return average + jnp.log(side.width) - 0.5 * side.low**2 + math.log(normal.PEAK)
 
 
@@ -222,7 +222,12 @@ def rectangle(
     line = jnp.where(common.width > 0, line, -jnp.inf)
 
     cosine, sine = jnp.where(same, 0, cosine), jnp.where(same, 1, sine)
-    thin = fenced(_are_thin(*lax.stop_gradient((sides, cosine, sine))).astype(sine.dtype)) > 0
+    thin = (
+        lax.optimization_barrier(
+            _are_thin(*lax.stop_gradient((sides, cosine, sine))).astype(sine.dtype)
+        )
+        > 0
+    )
     side = interval.where(thin[0], first, interval.where(thin[1], second, harmless))
     other = interval.where(thin[0], second, interval.where(thin[1], first, harmless))
     thin = thin[0] | thin[1]
@@ -249,7 +254,7 @@ def near_one(
     known = None if notes is None else notes.reshape(2, -1)
     logs, notes = rectangle(three, jnp.tile(cosine, 3), jnp.tile(sine, 3), known)
     logs = logs.reshape(3, -1)
-    outside = rules.row_sum(jnp.where(closed, jnp.exp(logs[1:]), 0))
+    outside = short_sum(jnp.where(closed, jnp.exp(logs[1:]), 0))
     outside -= jnp.expm1(interval.log_mass(first))
     log = jnp.where(outside < 0.5, jnp.log1p(-jnp.minimum(outside, 0.5)), logs[0])
     return log, notes.reshape(6, -1)

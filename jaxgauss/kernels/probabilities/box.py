@@ -12,14 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.layout import fenced
-from jaxgauss.kernels.engine.primitive import run
+from jaxgauss.engine import operations, thresholds
+from jaxgauss.engine.primitive import run
 from jaxgauss.kernels.probabilities import bivariate, cubature, interval
 from jaxgauss.kernels.probabilities.cubature import Tolerance
 from jaxgauss.kernels.probabilities.interval import Interval
-from jaxgauss.kernels.routes import Route
+from jaxgauss.linalg import rules
 
 Results = tuple[Array, Array, Array]
 """Log-probabilities (n,), their relative errors (n,), and notes (n, k)."""
@@ -27,29 +25,29 @@ Method = Callable[[Array, Interval, Array | None], Results]
 """Of unit rows (n, p, p), standardised boxes (n, p), and the notes if they are known."""
 
 
-def _in_spreads(gap: Array, spread: Array) -> Array:
+def _in_deviations(gap: Array, deviation: Array) -> Array:
     """gap / spread, within `interval.reach`. A constant is below a limit that it equals."""
     far = interval.reach(gap)
-    inside = abs(gap) < far * spread
-    ratio = jnp.where(inside, gap, 0) / jnp.where(inside, spread, 1)
+    inside = abs(gap) < far * deviation
+    ratio = jnp.where(inside, gap, 0) / jnp.where(inside, deviation, 1)
     return jnp.where(inside, ratio, jnp.where(gap < 0, -far, jnp.full_like(ratio, far)))
 
 
-def _standardised(box: Interval, mean: Array, spread: Array) -> tuple[Interval, Array]:
+def _standardised(box: Interval, mean: Array, deviation: Array) -> tuple[Interval, Array]:
     """The box in units of the spreads, and what each coordinate adds to its log-probability.
 
     That is NaN for bad input and -inf for an empty side. Such a side is replaced by a harmless one,
     which keeps NaN out of shared gradients.
     """
-    *gaps, width, spread = jnp.broadcast_arrays(*box.minus(mean), spread)
-    low, high = (_in_spreads(gap, spread) for gap in gaps)
-    far, bad = interval.reach(low), jnp.isnan(gaps[0]) | jnp.isnan(gaps[1]) | jnp.isnan(spread)
+    *gaps, width, deviation = jnp.broadcast_arrays(*box.minus(mean), deviation)
+    low, high = (_in_deviations(gap, deviation) for gap in gaps)
+    far, bad = interval.reach(low), jnp.isnan(gaps[0]) | jnp.isnan(gaps[1]) | jnp.isnan(deviation)
     usable = (width > 0) & (low < far) & (high > -far) & ~bad
     # A width that would underflow is raised, and the probability is proportional to it.
     least = far**-1.5
-    raised = usable & (width < least * spread)
-    added = jnp.log(jnp.where(raised, width, 1) / jnp.where(raised, least * spread, 1))
-    sides = Interval(low, high, jnp.where(raised, least, _in_spreads(width, spread)))
+    raised = usable & (width < least * deviation)
+    added = jnp.log(jnp.where(raised, width, 1) / jnp.where(raised, least * deviation, 1))
+    sides = Interval(low, high, jnp.where(raised, least, _in_deviations(width, deviation)))
     added = jnp.where(usable, added, jnp.where(bad, jnp.nan, -jnp.inf))
     return interval.where(usable, sides, interval.around_zero(low, far)), added
 
@@ -58,38 +56,47 @@ def _plus(log: Array, added: Array) -> Array:
     return jnp.where(added > -jnp.inf, log + added, lax.stop_gradient(added))
 
 
-def independent(spread: Array, box: Interval, mean: Array) -> Array:
-    sides, added = _standardised(box, mean, spread)
-    logs = fenced(interval.log_mass(Interval(*(fenced(a.ravel()) for a in sides))))
+def independent(deviation: Array, box: Interval, mean: Array) -> Array:
+    sides, added = _standardised(box, mean, deviation)
+    logs = lax.optimization_barrier(
+        interval.log_mass(Interval(*(lax.optimization_barrier(a.ravel()) for a in sides)))
+    )
     total = (logs.reshape(added.shape) + added).sum(-1)
     return _plus(jnp.zeros_like(total), total)
 
 
 def _pairs(near_one: bool, rows: Array, boxes: Interval, notes: Array | None) -> Results:
     method = bivariate.near_one if near_one else bivariate.rectangle
-    sides, known = Interval(*(fenced(a.T) for a in boxes)), None if notes is None else notes.T
+    sides, known = (
+        Interval(*(lax.optimization_barrier(a.T) for a in boxes)),
+        None if notes is None else notes.T,
+    )
     log, notes = method(sides, rows[:, 1, 0], rows[:, 1, 1], known)
     return log, jnp.zeros_like(log), notes.T
 
 
-def _sampled(route: Route, tolerance: Tolerance, max_points: int, *problems: Any) -> Results:
+def _on_cpu() -> bool:
+    return operations.target.value == "cpu"
+
+
+def _sampled(tolerance: Tolerance, max_points: int, *problems: Any) -> Results:
     def one(problem: Any) -> Results:
         return cubature.log_probability(*problem, tolerance=tolerance, max_points=max_points)
 
     # One after the other, each box takes only the points that it needs.
-    return lax.map(one, problems) if route.tiled else jax.vmap(one)(problems)
+    return lax.map(one, problems) if _on_cpu() else jax.vmap(one)(problems)
 
 
 def _in_chunks(
-    method: Method, width: int, rows: Array, spread: Array, points: Sequence[Array]
+    method: Method, width: int, rows: Array, deviation: Array, points: Sequence[Array]
 ) -> list[Array]:
     """`method` on `width` boxes at a time, which are standardised there to save memory.
 
-    `rows` is (lanes, p, p) and `spread` (lanes, p). The `points` (lanes, n or 1, p) are the fields
-    of the boxes, the means, and the notes if they are known.
+    `rows` is (problems, p, p) and `deviation` (problems, p). The `points` (problems, n or 1, p) are
+    the fields of the boxes, the means, and the notes if they are known.
     """
-    lanes, count = jnp.broadcast_shapes(*(a.shape[:2] for a in points))
-    total = lanes * count
+    problems, count = jnp.broadcast_shapes(*(a.shape[:2] for a in points))
+    total = problems * count
     chunks = -(-total // width)
     width = -(-total // chunks)
 
@@ -103,7 +110,7 @@ def _in_chunks(
         places = first + jnp.arange(width)
         take = partial(jnp.take, indices=places // count, axis=0, mode="clip")
         parts = [own[i] if i in own else take(a[:, 0]) for i, a in enumerate(points)]
-        boxes, added = _standardised(Interval(*parts[:3]), parts[3], take(spread))
+        boxes, added = _standardised(Interval(*parts[:3]), parts[3], take(deviation))
         added = added.sum(1)
         # Boxes that hold everything cost the least. They fill the last chunk, and replace those
         # whose answer is known.
@@ -115,7 +122,7 @@ def _in_chunks(
 
     own = {i: chunked(a) for i, a in enumerate(points) if a.shape[1] == count}
     results = lax.map(chunk, (width * jnp.arange(chunks), own))
-    return [a.reshape(chunks * width, -1)[:total].reshape(lanes, count, -1) for a in results]
+    return [a.reshape(chunks * width, -1)[:total].reshape(problems, count, -1) for a in results]
 
 
 def _cores(size: int, near_one: bool) -> list[tuple[int, ...]]:
@@ -128,7 +135,7 @@ def _cores(size: int, near_one: bool) -> list[tuple[int, ...]]:
 
 
 def _kernel(
-    route: Route, lower: Array, *points: Array, accuracy: tuple[Tolerance, int], near_one: bool
+    lower: Array, *points: Array, accuracy: tuple[Tolerance, int], near_one: bool
 ) -> list[Array]:
     size, batch = lower.shape[-1], jnp.broadcast_shapes(*(a.shape[:2] for a in points))
     if 0 in batch:
@@ -138,16 +145,16 @@ def _kernel(
     # A constant is inside its limits or not, so any independent coordinate can stand in for it.
     eye = jnp.eye(size, dtype=lower.dtype)[None]
     rows = jnp.where(length > 0, lower / peak / jnp.where(length > 0, length, 1), eye)
-    method, width = partial(_pairs, near_one), routes.BOX_PAIRS
+    method, width = partial(_pairs, near_one), thresholds.BOX_NUMBERS // 4
     if size > 2:
-        method, width = partial(_sampled, route, *accuracy), max(routes.BOX_NUMBERS // size**2, 1)
-    width *= 1 if route.tiled else routes.ACCELERATOR_BOXES
+        method, width = partial(_sampled, *accuracy), max(thresholds.BOX_NUMBERS // size**2, 1)
+    width *= 1 if _on_cpu() else 32
     return _in_chunks(method, width, rows, (peak * length)[..., 0], points)
 
 
-def _tangent(route: Route, results: Any, operands: Any, tangents: Any, **options: Any) -> Any:
+def _tangent(results: Any, operands: Any, tangents: Any, **options: Any) -> Any:
     notes = lax.stop_gradient(results[2])
-    return jax.jvp(lambda *a: _kernel(route, *a, notes, **options), operands, tangents)[1]
+    return jax.jvp(lambda *a: _kernel(*a, notes, **options), operands, tangents)[1]
 
 
 def full(
@@ -164,5 +171,7 @@ def full(
         return log, jnp.zeros_like(log)
     options = {"accuracy": accuracy, "near_one": near_one and size == 2}
     points, results = [*box, mean], _cores(size, near_one)
-    log, error, _ = run(_kernel, [lower], points, results, size=size, tangent=_tangent, **options)
+    log, error, _ = run(
+        _kernel, [lower], points, results, stacked=True, tangent=_tangent, **options
+    )
     return log[..., 0], lax.stop_gradient(error[..., 0])

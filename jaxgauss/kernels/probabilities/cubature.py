@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import rules
 from jaxgauss.kernels.probabilities import averages, integrand, interval, ordering, tilting
 from jaxgauss.kernels.probabilities.averages import Estimate
 from jaxgauss.kernels.probabilities.interval import Interval
 from jaxgauss.kernels.probabilities.ordering import Order, Plan
 from jaxgauss.kernels.probabilities.sobol import BLOCK
 from jaxgauss.kernels.probabilities.tilting import Findings
+from jaxgauss.linalg import rules
 
 _UNSEEN = 0.4
 """All the points may miss a corner of the cube that holds about this much of one point's share."""

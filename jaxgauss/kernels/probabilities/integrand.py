@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.layout import fenced
+from jaxgauss.engine.fusion import short_sum
 from jaxgauss.kernels.probabilities import interval, normal, sobol
 from jaxgauss.kernels.probabilities.interval import Interval
 from jaxgauss.kernels.probabilities.ordering import Plan
@@ -22,8 +21,8 @@ def _inverted(limits: Interval, u: Array) -> tuple[Array, Array]:
     """The quantile `u` of a standard normal within the limits, and their probability."""
     mirrored = limits.low + limits.high > 0
     low, high, _ = limits.mirrored(mirrored)
-    foot = fenced(normal.below(low))
-    mass = fenced(jnp.maximum(normal.below(high) - foot, 0))
+    foot = lax.optimization_barrier(normal.below(low))
+    mass = lax.optimization_barrier(jnp.maximum(normal.below(high) - foot, 0))
     drawn = normal.quantile(foot + jnp.where(mirrored, 1 - u, u) * mass)
     return jnp.where(mirrored, -drawn, drawn), mass
 
@@ -67,18 +66,18 @@ def weights(plan: Plan, block: Array) -> tuple[Array, Array]:
 
     def step(state: Any, inputs: Any) -> tuple[Any, None]:
         (z, product, exponent, limits), (at, row, u) = state, inputs
-        shift = rules.row_sum(row.earlier[:, None] * z)
+        shift = short_sum(row.earlier[:, None] * z)
 
         def narrowed(shift: Array) -> Interval:
             return limits.meet(row.limits.minus(shift))
 
         def follow() -> Any:
-            drawn = fenced(normal.quantile(u)) + row.tilt
+            drawn = lax.optimization_barrier(normal.quantile(u)) + row.tilt
             weight = row.tilt * (0.5 * row.tilt - drawn)
             return drawn, product, exponent + weight, narrowed(shift + row.own * drawn)
 
         def lead_below() -> Any:
-            mass = fenced(normal.below(narrowed(shift).high))
+            mass = lax.optimization_barrier(normal.below(narrowed(shift).high))
             return normal.quantile(u * mass), product * mass, exponent, unlimited
 
         def lead_between() -> Any:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxgauss.kernels.algebra.layout import fenced
 from jaxgauss.kernels.probabilities import normal
 
 _NARROW = 0.5
@@ -145,7 +144,10 @@ def _shift_slope(interval: Interval) -> Array:
 @scaled_mass.defjvp
 def _scaled_mass_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     upright, shift = _moves(*primals, *tangents)
-    change = fenced(_shift_slope(upright)) * shift + _far_density(upright) * tangents[0].width
+    change = (
+        lax.optimization_barrier(_shift_slope(upright)) * shift
+        + _far_density(upright) * tangents[0].width
+    )
     return scaled_mass(*primals), change
 
 
@@ -160,7 +162,7 @@ def log_mass(interval: Interval) -> Array:
 def _log_mass_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # The shares of the two limits would cancel if they moved together, unlike a shift and a width.
     upright, shift = _moves(*primals, *tangents)
-    mass = fenced(scaled_mass(*primals))
+    mass = lax.optimization_barrier(scaled_mass(*primals))
     change = _far_density(upright) / mass * tangents[0].width - _gap(upright) / mass * shift
     return log_mass(*primals), change
 

@@ -16,10 +16,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.products import matmul
 from jaxgauss.kernels.probabilities import interval
 from jaxgauss.kernels.probabilities.interval import Interval
+from jaxgauss.linalg import matmul, rules
 
 FOLLOWER, BELOW, BETWEEN, TILTED = range(4)
 """The roles of a step. The last three are leaders: of a group that has only upper limits, of any
@@ -78,20 +77,20 @@ def chosen(rows: Array, box: Interval, share: Array, stiffness: Array) -> tuple[
 
     def step(state: tuple[Array, ...], at: Array) -> tuple[tuple[Array, ...], tuple[Order, Array]]:
         rest, done, shift, lead, leader = state
-        spread = lax.sqrt((rest**2).sum(1))
-        spread = jnp.where(spread > _noise(rows), spread, 0)
-        limits = box.minus(shift).over(rules.nonzero(spread))
-        steepness = jnp.where(spread == 0, 0, spread / abs(lead))
+        deviation = lax.sqrt((rest**2).sum(1))
+        deviation = jnp.where(deviation > _noise(rows), deviation, 0)
+        limits = box.minus(shift).over(rules.nonzero(deviation))
+        steepness = jnp.where(deviation == 0, 0, deviation / abs(lead))
         steepness = jnp.where(done, jnp.inf, steepness)
         follows = (steepness.min() <= share) & (at > 0)
-        chance = jnp.where(stiffness > 0, -stiffness * spread, interval.log_mass(limits))
-        chance = jnp.where(done, 2, jnp.where(spread == 0, 1, chance))
+        chance = jnp.where(stiffness > 0, -stiffness * deviation, interval.log_mass(limits))
+        chance = jnp.where(done, 2, jnp.where(deviation == 0, 1, chance))
         row = lax.argmin(jnp.where(follows, steepness, chance), 0, jnp.int32)
-        rest, column = _eliminated(rest, row, spread[row] > 0, done)
+        rest, column = _eliminated(rest, row, deviation[row] > 0, done)
         shift += jnp.where(follows, 0, column * interval.mean(interval.at(limits, row)))
         lead, leader = jnp.where(follows, lead, column), jnp.where(follows, leader, at)
         state = rest, done | (index == row), shift, lead, leader
-        return state, (Order(row, leader, spread[row] > 0), column)
+        return state, (Order(row, leader, deviation[row] > 0), column)
 
     zero = jnp.zeros_like(box.low)
     order, columns = lax.scan(step, (rows, zero != 0, zero, zero, index[0]), index)[1]

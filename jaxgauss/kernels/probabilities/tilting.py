@@ -14,11 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
-from jaxgauss.kernels.algebra import rules
-from jaxgauss.kernels.algebra.products import matmul
 from jaxgauss.kernels.probabilities import interval
 from jaxgauss.kernels.probabilities.interval import Interval
 from jaxgauss.kernels.probabilities.ordering import FOLLOWER, TILTED, Order, Plan
+from jaxgauss.linalg import matmul, rules
 
 _LEAST_SPREAD = 0.01
 """A dependent row has no spread of its own, and would make the equation singular."""
@@ -46,22 +45,22 @@ class _Equation(NamedTuple):
 
     rows: Array
     limits: Interval
-    spread: Array
+    deviation: Array
 
     def pushes(self, centre: Array) -> Array:
-        return interval.mean(self.limits.minus(centre).over(self.spread)) / self.spread
+        return interval.mean(self.limits.minus(centre).over(self.deviation)) / self.deviation
 
     def image(self, pushes: Array) -> Array:
         return matmul(self.rows, matmul(pushes, self.rows))
 
     def objective(self, centre: Array) -> Array:
         """The logarithm of the largest weight, once the equation holds."""
-        standard = self.limits.minus(centre).over(self.spread)
+        standard = self.limits.minus(centre).over(self.deviation)
         mean, nearest = interval.mean(standard), standard.nearest()
         # The squares in the mean and in the log-probability nearly cancel, so they are paired.
         own = jnp.log(interval.scaled_mass(standard)) - 0.5 * (mean - nearest) ** 2
-        own -= mean / self.spread * jnp.clip(centre, self.limits.low, self.limits.high)
-        return own.sum() + 0.5 * (matmul(mean / self.spread, self.rows) ** 2).sum()
+        own -= mean / self.deviation * jnp.clip(centre, self.limits.low, self.limits.high)
+        return own.sum() + 0.5 * (matmul(mean / self.deviation, self.rows) ** 2).sum()
 
     def is_contradictory(self, pushes: Array, share: float) -> Array:
         """Whether the pushes cancel to that `share`, while their limits do not (Farkas' lemma)."""
@@ -72,12 +71,12 @@ class _Equation(NamedTuple):
 
     def newton(self, centre: Array) -> tuple[Array, Array]:
         """The next centre, and whether to stop."""
-        spread, rounding = self.spread, rules.rounding(centre)
+        deviation, rounding = self.deviation, rules.rounding(centre)
         pushes, slopes = jax.jvp(self.pushes, (centre,), (jnp.ones_like(centre),))
-        residual = self.image(pushes) - spread**2 * pushes - centre
+        residual = self.image(pushes) - deviation**2 * pushes - centre
         # The limits take this share of the variance. In these terms the system is symmetric.
-        taken = jnp.clip(-slopes * spread**2, 0, 1)
-        root = lax.sqrt(taken) / spread
+        taken = jnp.clip(-slopes * deviation**2, 0, 1)
+        root = lax.sqrt(taken) / deviation
         left = 1 - taken + 16 * rounding * root**2
         scaled, _ = cg(
             lambda q: left * q + root * self.image(root * q),
@@ -92,12 +91,14 @@ class _Equation(NamedTuple):
         lengths = jnp.append(0.5 ** jnp.arange(_HALVINGS, dtype=centre.dtype), 0)
         trials = centre[None] + lengths[:, None] * jnp.nan_to_num(step, posinf=0, neginf=0)[None]
         # The step takes no account of a limit that does not bind yet, so it stops just beyond one.
-        held = jnp.clip(trials, (self.limits.low - spread)[None], (self.limits.high + spread)[None])
+        held = jnp.clip(
+            trials, (self.limits.low - deviation)[None], (self.limits.high + deviation)[None]
+        )
         trials = jnp.where((taken < 0.5)[None], held, trials)
         values = jnp.nan_to_num(jax.vmap(self.objective)(trials), nan=jnp.inf, posinf=jnp.inf)
         good = values <= values.min() + rounding * (1 + abs(values.min()))
         noise = jnp.where(good[-1], rounding * (abs(pushes) + abs(slopes * centre)).sum(), 0)
-        done = (abs(residual) <= _CLOSE * spread + noise).all() | ~good[:-1].any()
+        done = (abs(residual) <= _CLOSE * deviation + noise).all() | ~good[:-1].any()
         return trials[good.argmax()], done | self.is_contradictory(pushes, 4 * rounding)
 
 
@@ -114,25 +115,25 @@ def _tilt(plan: Plan, order: Order, wanted: Array) -> tuple[Array, Findings]:
     least = jnp.maximum(jnp.where(leads, 1, abs(plan.own)) / length, least)
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        centre, spread, unit, _, count = state
-        equation = _Equation(rows, limits.over(unit), spread)
+        centre, deviation, unit, _, count = state
+        equation = _Equation(rows, limits.over(unit), deviation)
         centre, done = equation.newton(centre)
         shrink = jnp.where(done, _SHRINK, jnp.ones_like(unit))
-        smaller, finer = jnp.maximum(shrink * spread, least), jnp.maximum(shrink * unit, 1)
-        centre += (spread**2 - smaller**2) * equation.pushes(centre)
-        done &= (spread == smaller).all() & (unit == finer)
+        smaller, finer = jnp.maximum(shrink * deviation, least), jnp.maximum(shrink * unit, 1)
+        centre += (deviation**2 - smaller**2) * equation.pushes(centre)
+        done &= (deviation == smaller).all() & (unit == finer)
         return centre * (unit / finer), smaller, finer, done, count + 1
 
-    centre, spread, unit, *_ = lax.while_loop(
+    centre, deviation, unit, *_ = lax.while_loop(
         lambda state: wanted & ~state[3] & (state[4] < _NEWTON_STEPS),
         advance,
         (jnp.zeros_like(least), jnp.ones_like(least), distance, jnp.bool(False), jnp.int32(0)),
     )
     centre *= unit
-    equation = _Equation(rows, limits, spread)
+    equation = _Equation(rows, limits, deviation)
     pushes = equation.pushes(centre)
-    mean = centre + spread**2 * pushes
-    slack = jnp.maximum(jnp.minimum(mean - limits.low, limits.high - mean), spread)
+    mean = centre + deviation**2 * pushes
+    slack = jnp.maximum(jnp.minimum(mean - limits.low, limits.high - mean), deviation)
     stiffness = jnp.maximum(abs(pushes), 1 / jnp.minimum(slack, limits.width))
     stiffness = stiffness[jnp.argsort(order.rows[order.steps()])]
     found = Findings(

@@ -4,123 +4,103 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import blocks, rules
-from jaxgauss.kernels.algebra.layout import from_lanes, points_from_lanes, points_to_lanes, to_lanes
-from jaxgauss.kernels.algebra.products import flipped, outer, product
-from jaxgauss.kernels.algebra.repair import repaired
+from jaxgauss import linalg
+from jaxgauss.engine import thresholds
+from jaxgauss.engine.operations import repair
+from jaxgauss.engine.primitive import run
 from jaxgauss.kernels.densities import density
-from jaxgauss.kernels.engine.primitive import run
-from jaxgauss.kernels.factors import roots, triangles
+from jaxgauss.kernels.factors import roots
 from jaxgauss.kernels.factors.roots import Stack
-from jaxgauss.kernels.routes import Route
+from jaxgauss.kernels.factors.triangles import lower_part
 from jaxgauss.kernels.updates import update
 from jaxgauss.kernels.updates.observe import Joint, Rank, rotate, seen_factor, tangent
+from jaxgauss.linalg import diagonal, outer, product
 
 
-def _marginal_stack(route: Route, lower: Array, seen: Array) -> Stack:
-    lower, seen = to_lanes(route, lower), to_lanes(route, seen)[0]
-    rows = lower * seen[:, None]
-    return Stack(1 - seen, rows, update.subset_floor(route, rows, blocks.pivots(route, lower)))
-
-
-def _log_prob_kernel(route: Route, lower: Array, seen: Array, x: Array, mean: Array) -> list[Array]:
-    lower = roots.factor(route, _marginal_stack(route, lower, seen))
-    return [density.tile_log_prob(route, lower, x, mean)[..., None]]
+def _marginal_kernel(stored: Array, seen: Array) -> list[Array]:
+    rows = lower_part(stored) * seen.T
+    return [roots.factor(Stack(1 - seen[0], rows, update.subset_floor(rows, diagonal(stored))))]
 
 
 def marginal(lower: Array, seen: Array) -> Array:
     """The factor in which the missing coordinates are independent, with variance 1."""
-    return roots.of_batch(_marginal_stack, [lower, seen[..., None, :]], lower.shape[-1], (0,))
+    return run(_marginal_kernel, [lower, seen[..., None, :]], [], [lower.shape[-2:]])[0]
+
+
+def _log_prob_kernel(stored: Array, seen: Array, x: Array, mean: Array) -> list[Array]:
+    return [density.log_densities(_marginal_kernel(stored, seen)[0], x, mean)]
 
 
 def log_prob(lower: Array, seen: Array, x: Array, mean: Array) -> Array:
     """The log-density under `marginal`, which is never stored."""
-    matrices = [lower, seen[..., None, :]]
-    return triangles.run(_log_prob_kernel, matrices, [x, mean], [(1,)], size=lower.shape[-1])[0][
-        ..., 0
-    ]
+    return run(_log_prob_kernel, [lower, seen[..., None, :]], [x, mean], [(1,)])[0][..., 0]
 
 
-def _posed(route: Route, lower: Array, seen: Array) -> tuple[Joint, Rank]:
+def _observations(lower: Array, seen: Array) -> tuple[Joint, Rank]:
     """Exact observations of what is seen, and in place of the rest, noise that says nothing."""
     rows = lower * seen
-    floor = update.subset_floor(route, rows, blocks.pivots(route, lower))
-    return Joint(blocks.identity(lower) * (1 - seen), rows, None, lower), Rank(floor)
+    floor = update.subset_floor(rows, diagonal(lower))
+    return Joint(linalg.identity(lower) * (1 - seen), rows, None, lower), Rank(floor)
 
 
-def _rotated(route: Route, lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
-    found = rotate(route, *_posed(route, lower, seen), residual)
+def _rotated(lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
+    found = rotate(*_observations(lower, seen), residual)
     return found.lower * (1 - seen), found.shift
 
 
-def _missing_precision(route: Route, whitener: Array, seen: Array) -> tuple[Array, Array]:
+def _missing_precision(whitener: Array, seen: Array) -> tuple[Array, Array]:
     """The whitener's columns for what is missing, and their products, with 1 for the rest."""
     free = whitener * (1 - seen)
-    return free, outer(route, flipped(free)) + blocks.on_diagonal(seen[0])
+    return free, outer(free.T) + linalg.on_diagonal(seen[0])
 
 
-def _informed(route: Route, lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
-    """The same from the precision, which is cheaper. Lanes that lose digits are rotated."""
-    times, whitener = partial(product, route), blocks.inverse(route, lower)
+@jax.custom_jvp
+def _imputed(lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
+    """For `seen` (p, 1). At larger orders from the precision, unless that loses digits."""
+    if len(lower) < thresholds.INFORMATION_COUNT:
+        return _rotated(lower, seen, residual)
+    whitener = linalg.inverse(lower)
     # Reversing the coordinates makes the inverse of a Cholesky factor lower triangular.
-    free, precision = _missing_precision(route, whitener[:, ::-1], blocks.transpose(seen[::-1]))
-    root = blocks.cholesky(route, precision)
-    factor = blocks.inverse(route, root)
-    pull = times(flipped(free), times(whitener, residual))
-    shift = -times(flipped(factor), times(factor, pull))[::-1]
-    sound = blocks.kept_digits(route, root, blocks.pivots(route, precision))
-    found = blocks.mirrored(factor) * (1 - seen), shift
-    return repaired(
-        found, ~sound, partial(_rotated, route.for_repairs()), (lower, seen, residual), axis=-1
-    )
+    free, precision = _missing_precision(whitener[:, ::-1], seen[::-1].T)
+    root = linalg.cholesky(precision)
+    factor, pull = linalg.inverse(root), product(free.T, product(whitener, residual))
+    found = linalg.mirrored(factor) * (1 - seen), -product(factor.T, product(factor, pull))[::-1]
+    sound = linalg.kept_digits(root, diagonal(precision))
+    return repair(~sound, partial(_rotated, lower, seen, residual), found)
 
 
-def _in_lanes(route: Route, lower: Array, seen: Array, residual: Array) -> tuple[Array, ...]:
-    seen = blocks.transpose(to_lanes(route, seen))
-    return to_lanes(route, lower), seen, points_to_lanes(route, residual)
-
-
-def _impute_kernel(route: Route, *tiles: Array) -> list[Array]:
-    method = _informed if tiles[0].shape[1] >= routes.INFORMATION_COUNT else _rotated
-    lower, shift = method(route, *_in_lanes(route, *tiles))
-    return [from_lanes(route, lower), points_from_lanes(route, shift)]
-
-
-def _impute_rule(route: Route, results: Any, tiles: Any, moved: Any) -> list[Array]:
-    (lower, seen, residual), (d_lower, _, d_residual) = (
-        _in_lanes(route, *a) for a in (tiles, moved)
-    )
-    marginal = seen_factor(route, *_posed(route, lower, seen))
+@_imputed.defjvp
+def _imputed_jvp(primals: Any, tangents: Any) -> Any:
+    (lower, seen, residual), (d_lower, _, d_residual) = primals, tangents
+    found, marginal = _imputed(*primals), seen_factor(*_observations(lower, seen))
     rows = (lower * seen, lower, residual), (d_lower * seen, d_lower, d_residual)
-    change = tangent(route, to_lanes(route, results[0]), marginal, *rows)
-    return [from_lanes(route, change.lower * (1 - seen)), points_from_lanes(route, change.shift)]
+    change = tangent(found[0], marginal, *rows)
+    return found, (change.lower * (1 - seen), change.shift)
+
+
+def _impute_kernel(stored: Array, seen: Array, residual: Array) -> list[Array]:
+    lower, shift = _imputed(lower_part(stored), seen.T, residual.T)
+    return [lower, shift.T]
 
 
 def impute(lower: Array, seen: Array, residual: Array) -> Sequence[Array]:
     """The factor and the mean's shift, given `residual` where it is seen."""
-    size, matrices = lower.shape[-1], [lower, seen[..., None, :]]
-    results = [(size, size), (size,)]
-    return triangles.run(
-        _impute_kernel, matrices, [residual], results, size=size, tangent=_impute_rule
-    )
+    results = [lower.shape[-2:], lower.shape[-1:]]
+    return run(_impute_kernel, [lower, seen[..., None, :]], [residual], results)
 
 
-def _expect_kernel(route: Route, whitener: Array, residual: Array, seen: Array) -> list[Array]:
-    whitener, residual, seen = (to_lanes(route, a) for a in (whitener, residual, seen))
-    white = product(route, whitener, flipped(residual))
-    free, precision = _missing_precision(route, whitener, seen)
-    root = blocks.cholesky(route, precision)
-    basis = blocks.solve(route, root, blocks.transpose(free))
-    projector = outer(route, flipped(basis))
-    white = white - product(route, projector, white)
-    misfit = rules.row_sum(white**2) + density.log_determinant(route, root)[None]
-    second = projector + white * blocks.transpose(white)
-    terms = jnp.concatenate([second.reshape(-1, *white.shape[1:]), white, misfit[None]])
-    return [from_lanes(route, blocks.transpose(terms))]
+def _expect_kernel(whitener: Array, residual: Array, seen: Array) -> list[Array]:
+    white = product(whitener, residual.T)
+    free, precision = _missing_precision(whitener, seen)
+    root = linalg.cholesky(precision)
+    projector = outer(linalg.solve(root, free.T).T)
+    white = white - product(projector, white)
+    misfit = (white**2).sum(0) + linalg.log_determinant(root)
+    return [jnp.concatenate([(projector + white * white.T).ravel(), white[:, 0], misfit])]
 
 
 def expectations(whitener: Array, residual: Array, seen: Array) -> Array:
@@ -132,4 +112,4 @@ def expectations(whitener: Array, residual: Array, seen: Array) -> Array:
     """
     size = whitener.shape[-1]
     matrices = [whitener, residual[..., None, :], seen[..., None, :]]
-    return run(_expect_kernel, matrices, [], [(1, size * size + size + 1)], size=size)[0][..., 0, :]
+    return run(_expect_kernel, matrices, [], [(1, size * size + size + 1)])[0][..., 0, :]

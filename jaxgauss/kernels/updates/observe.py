@@ -1,23 +1,22 @@
 """The one update behind conditionals and posteriors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxgauss.kernels import routes
-from jaxgauss.kernels.algebra import blocks, rules
-from jaxgauss.kernels.algebra.layout import from_lanes, points_from_lanes, to_lanes
-from jaxgauss.kernels.algebra.products import flipped, outer, product, triangle
-from jaxgauss.kernels.algebra.repair import repaired
-from jaxgauss.kernels.densities.density import log_determinant, overflowed
-from jaxgauss.kernels.factors import dependence, roots, triangles
+from jaxgauss import linalg
+from jaxgauss.engine import thresholds
+from jaxgauss.engine.fusion import short_sum
+from jaxgauss.engine.operations import repair
+from jaxgauss.kernels.densities.density import overflowed
+from jaxgauss.kernels.factors import dependence, roots
 from jaxgauss.kernels.factors.dependence import Source
 from jaxgauss.kernels.factors.roots import Stack
-from jaxgauss.kernels.routes import Route
+from jaxgauss.linalg import Triangle, diagonal, outer, product, rules
 
 _DOUBT = 0.01
 """A pivot below this share of its row's terms may be rounding that earlier rows have magnified."""
@@ -27,14 +26,13 @@ class Rank(NamedTuple):
     """What tells whether an observation only repeats others."""
 
     floor: Array
-    """As for `blocks.triangularise`. It is zero for a row that is known to be independent."""
+    """As for `linalg.triangularise`. It is zero for a row that is known to be independent."""
     source: Source | None = None
     """If the seen rows are the image of a factor."""
 
-    def doubtful(self, route: Route, seen: Array) -> Array:
-        """For each lane, given a factor whose pivots are no larger than those of the seen part."""
-        pivots = abs(blocks.pivots(route, seen)) * blocks.dependence_share(seen)
-        return ~rules.every_row(~(pivots < _DOUBT * self.floor))
+    def doubtful(self, seen: Array) -> Array:
+        """Given a factor whose pivots are no larger than those of the seen part."""
+        return (abs(diagonal(seen)) * linalg.dependence_share(seen) < _DOUBT * self.floor).any()
 
     def independent(self, rows: Array) -> Array:
         """The seen `rows`, with zeros for all but a well-conditioned basis.
@@ -43,15 +41,15 @@ class Rank(NamedTuple):
         """
         tested, floor = rows, self.floor
         if self.source is not None:
-            definite = (self.source.nullity == 0)[None]
+            definite = self.source.nullity == 0
             own = self.source.map_rows(rows[:, : len(rows)])
-            tested = jnp.where(definite[None], own, rows)
-            floor = jnp.where(definite & (floor > 0), blocks.dependence_floor(own), floor)
+            tested = jnp.where(definite, own, rows)
+            floor = jnp.where(definite & (floor > 0), linalg.dependence_floor(own), floor)
         return jnp.where((dependence.basis(tested, floor).chosen | (floor == 0))[:, None], rows, 0)
 
 
 class Joint(NamedTuple):
-    """A square root [[N, B], [C, L]] of (seen, hidden), laid out as `blocks.triangularise` asks."""
+    """A square root [[N, B], [C, L]] of (seen, hidden), laid out as `linalg.triangularise` asks."""
 
     seen: Array
     seen_by_hidden: Array | None
@@ -62,14 +60,10 @@ class Joint(NamedTuple):
         """[N, B] and [C, L]."""
         seen, above, below, lower = self
         if above is None:
-            above = jnp.zeros_like(seen, shape=(len(seen), *lower.shape[1:]))
+            above = jnp.zeros_like(seen, shape=(len(seen), len(lower)))
         if below is None:
-            below = jnp.zeros_like(lower, shape=(len(lower), *seen.shape[1:]))
+            below = jnp.zeros_like(lower, shape=(len(lower), len(seen)))
         return [jnp.concatenate(row, 1) for row in [(seen, above), (below, lower)]]
-
-
-Pose = Callable[..., tuple[tuple[Joint, Array, Array], Rank]]
-"""Takes a route and tiles. Gives the joint root, the residual, the hidden mean and the `Rank`."""
 
 
 class Update(NamedTuple):
@@ -81,80 +75,73 @@ class Update(NamedTuple):
     log_determinant: Array
 
 
-def _redone(route: Route, joint: Joint, rank: Rank, usual: list[Array]) -> Any:
-    """`usual`, or which is [S] or [S, K, R], redone in doubtful lanes without repeated rows."""
-    doubtful, count = rank.doubtful(route, usual[0]), len(usual[0])
+def _redone(joint: Joint, rank: Rank, usual: list[Array]) -> list[Array]:
+    """`usual`, which is [S] or [S, K, R], or if that is doubtful the same without repeated rows."""
 
-    def again() -> Any:
+    def again() -> list[Array]:
         rows = joint.rows()[: len(usual)]
         stacked = jnp.concatenate([rank.independent(rows[0]), *rows[1:]])
-        whole = blocks.square_root(route.for_repairs(), stacked, jnp.zeros_like(stacked[:, 0]))
-        pairs = zip(_blocks(whole, count), usual, strict=False)
-        return [jnp.where(doubtful[None, None], *pair) for pair in pairs]
+        whole = linalg.square_root(stacked, jnp.zeros_like(stacked[:, 0]))
+        return _blocks(whole, len(usual[0]))[: len(usual)]
 
-    return lax.cond(doubtful.any(), again, lambda: usual)
+    return repair(rank.doubtful(usual[0]), again, usual)
 
 
 def _blocks(whole: Array, count: int) -> list[Array]:
     return [whole[:count, :count], whole[count:, :count], whole[count:, count:]]
 
 
-def seen_factor(route: Route, joint: Joint, rank: Rank) -> Array:
+def seen_factor(joint: Joint, rank: Rank) -> Array:
     """The S of `rotate`."""
     assert joint.seen_by_hidden is not None
-    seen = roots.factor(route, Stack(joint.seen, joint.seen_by_hidden, rank.floor))
-    return _redone(route, joint, rank, [seen])[0]
+    seen = roots.factor(Stack(joint.seen, joint.seen_by_hidden, rank.floor))
+    return _redone(joint, rank, [seen])[0]
 
 
-def rotate(route: Route, joint: Joint, rank: Rank, residual: Array) -> Update:
+def rotate(joint: Joint, rank: Rank, residual: Array) -> Update:
     """Triangularise to [[S, 0], [K, R]]: S is the seen part's factor and K S⁻¹ is the gain.
 
     An observation that only repeats others has a zero column, and so no effect.
     """
     seen, above, gain, lower = joint
     if above is not None:
-        whole = blocks.triangularise(route, jnp.concatenate(joint.rows()), rank.floor)
+        whole = linalg.triangularise(jnp.concatenate(joint.rows()), rank.floor)
         seen, gain, lower = _blocks(whole, len(seen))
     assert gain is not None
-    seen, gain, lower = _redone(route, joint, rank, [seen, gain, lower])
-    white = blocks.solve(route, blocks.with_unit_pivots(seen), residual)
-    shift = product(route, gain, white)
-    return Update(lower, shift, rules.row_sum(white**2), log_determinant(route, seen))
+    seen, gain, lower = _redone(joint, rank, [seen, gain, lower])
+    white = linalg.solve(linalg.with_unit_pivots(seen), residual)
+    return Update(lower, product(gain, white), short_sum(white**2), linalg.log_determinant(seen))
 
 
-def _inform(route: Route, joint: Joint, rank: Rank, residual: Array) -> Update:
-    """The same update in products, at a third of the cost. Lanes that lose digits are rotated.
+def _inform(joint: Joint, rank: Rank, residual: Array) -> Update:
+    """The same update in products, at a third of the cost. If it loses digits, it rotates.
 
     With E = N⁻¹ B, the noise behind the hidden part has precision I + EᵀE = U Uᵀ. U is upper
     triangular, so the new factor (L - C E) U⁻ᵀ is lower triangular. No variance is subtracted.
     """
     seen, above, below, lower = joint
     assert above is not None
-    times = partial(product, route)
-    white = blocks.solve(route, seen, residual)
+    white = linalg.solve(seen, residual)
     # Reversing the hidden coordinates makes U a Cholesky factor.
-    effect = blocks.solve(route, seen, above[:, ::-1])
-    precision = outer(route, flipped(effect)) + blocks.identity(lower)
-    root = blocks.cholesky(route, precision)
-    lower = lower[:, ::-1] if below is None else lower[:, ::-1] - times(below, effect)
-    pull = blocks.solve(route, root, times(flipped(effect), white))
-    source = blocks.solve_transposed(route, root, pull)
-    shift = times(lower, source) if below is None else times(lower, source) + times(below, white)
-    update = Update(
-        blocks.mirrored(blocks.divide(route, root, blocks.transpose(lower[::-1]))),
-        shift,
-        rules.row_sum((white - times(effect, source)) ** 2) + rules.row_sum(source**2),
-        log_determinant(route, seen) + log_determinant(route, root),
+    effect = linalg.solve(seen, above[:, ::-1])
+    precision = outer(effect.T) + linalg.identity(lower)
+    root = linalg.cholesky(precision)
+    lower = lower[:, ::-1] if below is None else lower[:, ::-1] - product(below, effect)
+    source = linalg.solve_transposed(root, linalg.solve(root, product(effect.T, white)))
+    shift = product(lower, source)
+    found = Update(
+        linalg.mirrored(linalg.divide(root, lower[::-1].T)),
+        shift if below is None else shift + product(below, white),
+        short_sum((white - product(effect, source)) ** 2) + short_sum(source**2),
+        linalg.log_determinant(seen) + linalg.log_determinant(root),
     )
     # No eigenvalue of the precision is below 1, so its diagonal bounds what squaring cost.
-    sound = rules.every_row(blocks.pivots(route, precision) < routes.LOST_UNITS)
-    sound &= ~rank.doubtful(route, seen)
-    again = partial(rotate, route.for_repairs())
-    return repaired(update, ~sound, again, (joint, rank, residual), axis=-1)
+    sound = (diagonal(precision) < rules.LOST_UNITS).all() & ~rank.doubtful(seen)
+    return repair(~sound, partial(rotate, joint, rank, residual), found)
 
 
 def tangent(
-    route: Route, lower: Array, seen: Array, primals: Sequence[Array], tangents: Sequence[Array]
+    lower: Array, seen: Array, primals: Sequence[Array], tangents: Sequence[Array]
 ) -> Update:
     """The change of an update with the new factor `lower`, where the seen part's factor is `seen`.
 
@@ -163,57 +150,38 @@ def tangent(
     covariance. That gain makes M Mᵀ least, so its own change drops out: dM = dH - G S⁻¹ dP.
     """
     (above, below, residual), (d_above, d_below, d_residual) = primals, tangents
-    times, live = partial(product, route), (blocks.pivots(route, seen) != 0)[:, None]
-    whitener = triangle(jnp.where(live, blocks.inverse(route, blocks.with_unit_pivots(seen)), 0))
-    basis, turned, white = (times(whitener, a) for a in (above, d_above, residual))
-    gain, source = times(below, flipped(basis)), times(flipped(basis), white)
-    rest, d_rest = below - times(gain, basis), d_below - times(gain, turned)
-    d_white = times(whitener, d_residual)
+    inverse = linalg.inverse(linalg.with_unit_pivots(seen))
+    whitener = Triangle(jnp.where((diagonal(seen) != 0)[:, None], inverse, 0))
+    basis, turned, white, d_white = (
+        product(whitener, a) for a in (above, d_above, residual, d_residual)
+    )
+    gain, source = product(below, basis.T), product(basis.T, white)
+    rest, d_rest = below - product(gain, basis), d_below - product(gain, turned)
     return Update(
-        blocks.root_tangent(route, lower, [rest], [d_rest]),
-        times(d_rest, source) + times(rest, times(flipped(turned), white)) + times(gain, d_white),
-        2 * (white * (d_white - times(turned, source))).sum(0),
-        2 * (turned * basis).sum((0, 1)),
+        linalg.root_tangent(lower, [rest], [d_rest]),
+        product(d_rest, source) + product(rest, product(turned.T, white)) + product(gain, d_white),
+        2 * (white * (d_white - product(turned, source))).sum(0),
+        2 * (turned * basis).sum(),
     )
 
 
-def _as_tiles(route: Route, update: Update, mean: Array) -> list[Array]:
-    return [
-        from_lanes(route, update.lower),
-        points_from_lanes(route, mean + update.shift),
-        update.distance.T[..., None],
-        update.log_determinant[:, None, None],
-    ]
+@jax.custom_jvp
+def _coupled(joint: Joint, rank: Rank, residual: Array) -> Update:
+    seen, hidden = len(joint.seen), len(joint.hidden)
+    informs = seen >= thresholds.INFORMATION_COUNT and 4 * seen >= hidden
+    # LAPACK cannot skip the zeros of the joint root, so at large orders its QR is far slower.
+    large = hidden > 4 * thresholds.LIBRARY_ORDER
+    return (_inform if informs or large else rotate)(joint, rank, residual)
 
 
-def _kernel(route: Route, *tiles: Array, pose: Pose, wanted: int, **options: Any) -> list[Array]:
-    (joint, residual, mean), rank = pose(route, *tiles, **options)
-    many = routes.informs(route, len(joint.seen), len(joint.hidden))
-    method = _inform if many and joint.seen_by_hidden is not None else rotate
-    update = method(route, joint, rank, residual)
-    update = update._replace(distance=overflowed(update.distance, rules.row_sum(abs(residual))))
-    return _as_tiles(route, update, mean)[:wanted]
+@_coupled.defjvp
+def _coupled_jvp(primals: Any, tangents: Any) -> tuple[Update, Update]:
+    found = _coupled(*primals)
+    rows, moved = ([*joint.rows(), residual] for joint, _, residual in (primals, tangents))
+    return found, tangent(found.lower, seen_factor(*primals[:2]), rows, moved)
 
 
-def _rule(
-    route: Route, results: Any, tiles: Any, moved: Any, *, pose: Pose, wanted: int, **options: Any
-) -> list[Array]:
-    posed = partial(pose, route, **options)
-    (joint, residual, _), change, rank = jax.jvp(posed, tiles, moved, has_aux=True)
-    if joint.seen_by_hidden is None:
-        kernel = partial(_kernel, route, pose=pose, wanted=wanted, **options)
-        return jax.jvp(kernel, tiles, moved)[1]
-    seen = seen_factor(route, joint, rank)
-    rows = [*joint.rows(), residual], [*change[0].rows(), change[1]]
-    update = tangent(route, to_lanes(route, results[0]), seen, *rows)
-    return _as_tiles(route, update, change[2])[:wanted]
-
-
-def of_batch(
-    pose: Pose, matrices: Any, points: Any, count: int, *, evidence: bool, **options: Any
-) -> Sequence[Array]:
-    """The factor and mean of `count` hidden coordinates, and the two terms of the `evidence`."""
-    results = [(count, count), (count,), (1,), (1, 1)][: 4 if evidence else 2]
-    size = max(a.shape[-1] for a in matrices)
-    options |= {"pose": pose, "wanted": len(results), "tangent": _rule}
-    return triangles.run(_kernel, matrices, points, results, size=size, **options)
+def update(joint: Joint, rank: Rank, residual: Array) -> Update:
+    """Given the seen part's `residual` (q, n), with one column for each point."""
+    found = (rotate if joint.seen_by_hidden is None else _coupled)(joint, rank, residual)
+    return found._replace(distance=overflowed(found.distance, short_sum(abs(residual))))

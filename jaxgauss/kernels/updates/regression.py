@@ -5,35 +5,29 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgauss.kernels.algebra import blocks, rules
-from jaxgauss.kernels.algebra.held import Held
-from jaxgauss.kernels.algebra.layout import from_lanes
-from jaxgauss.kernels.algebra.products import flipped, matmul, product
-from jaxgauss.kernels.algebra.repair import where_needed
+from jaxgauss import linalg
+from jaxgauss.engine.operations import repair
+from jaxgauss.engine.primitive import run
 from jaxgauss.kernels.densities import least_squares
 from jaxgauss.kernels.densities.maps import affine, times
-from jaxgauss.kernels.engine.primitive import run
 from jaxgauss.kernels.factors import factor
 from jaxgauss.kernels.moments.scatter import row_factor
-from jaxgauss.kernels.routes import Route
 from jaxgauss.kernels.updates import update
+from jaxgauss.linalg import diagonal, matmul, product
 
 
-def _noisy_kernel(route: Route, effect: Array, residual: Array) -> list[Array]:
+def _noisy_kernel(effect: Array, residual: Array) -> list[Array]:
     """The posterior of a standard normal u, given `residual` = `effect` u + unit noise."""
-    held = Held.for_vectors(route, effect.shape[1], residual.shape[1] + effect.shape[2])
     # Reversing the coordinates makes the transposed whitener lower triangular, unless they moved.
-    found = least_squares.span(held, held.columns(effect[..., ::-1]))
-    misfit, fitted = least_squares.solve(held, found, held.enter(residual))
-    order, whitener = held.to_lanes(found.order), held.to_lanes(found.whitener)
-    root = product(route, flipped(order), flipped(whitener))[::-1, ::-1]
-    moved = ~rules.every_row(blocks.pivots(route, order) == 1)[None, None]
-    rotated = partial(blocks.square_root, route.for_repairs(), root, jnp.zeros_like(root[0]))
+    found = least_squares.span(effect[:, ::-1].T)
+    misfit, fitted = least_squares.solve(found, residual)
+    root = product(found.order.T, found.whitener.T)[::-1, ::-1]
+    moved = (diagonal(found.order) != 1).any()
     return [
-        from_lanes(route, where_needed(route, moved, rotated, root, heavy=True)),
-        held.leave(held.times(fitted, found.order))[..., ::-1],
-        held.leave(held.sum(misfit**2, 1) + held.sum(fitted**2, 1)),
-        least_squares.volume(held, found),
+        repair(moved, partial(linalg.square_root, root, jnp.zeros_like(root[0])), root),
+        product(fitted, found.order)[:, ::-1],
+        (misfit**2).sum(1, keepdims=True) + (fitted**2).sum(1, keepdims=True),
+        least_squares.log_determinant(found),
     ]
 
 
@@ -41,10 +35,10 @@ def _noisy(design: Array, lower: Array, residual: Array) -> tuple[Array, ...]:
     """The new factor, the mean's shift and the evidence's two terms, under unit noise."""
     size = lower.shape[-1]
     results = [(size, size), (size,), (1,), (1, 1)]
-    root, source, distance, volume = run(
-        _noisy_kernel, [matmul(design, lower)], [residual], results, size=size
+    root, source, distance, log_det = run(
+        _noisy_kernel, [matmul(design, lower)], [residual], results
     )
-    return matmul(lower, root), times(lower, source), distance[..., 0], volume[..., 0, 0]
+    return matmul(lower, root), times(lower, source), distance[..., 0], log_det[..., 0, 0]
 
 
 def _exact(matrix: Array, exact: Array, lower: Array, mean: Array, z: Array) -> tuple[Array, ...]:
@@ -57,31 +51,31 @@ def _exact(matrix: Array, exact: Array, lower: Array, mean: Array, z: Array) -> 
     noise = unused[..., None] * jnp.eye(size, dtype=lower.dtype)[(None,) * (unused.ndim - 1)]
     basis = matmul(factor.inverse(triangle + noise), rows.mT)
     rotated = times(basis, jnp.where(exact, z, 0)) * (1 - unused)
-    *result, volume = update.posterior(
+    *result, log_det = update.posterior(
         triangle.mT, lower, noise, mean, rotated, jnp.zeros(size, lower.dtype)
     )
     independent = size - unused.sum(-1) == exact.sum(-1).astype(lower.dtype)
-    return *result, jnp.where(independent, volume, -jnp.inf)
+    return *result, jnp.where(independent, log_det, -jnp.inf)
 
 
 def posterior(
-    matrix: Array, lower: Array, spread: Array, mean: Array, z: Array
+    matrix: Array, lower: Array, deviation: Array, mean: Array, z: Array
 ) -> tuple[Array, Array, Array, Array]:
-    """As `update.posterior`, for noise with standard deviations `spread` and a mean of zero.
+    """As `update.posterior`, for noise with standard deviations `deviation` and a mean of zero.
 
     All operands have the same number of batch axes.
     """
-    exact = spread == 0
-    spread = jnp.where(exact, 1, spread)
-    weight = jnp.where(exact, 0, 1 / spread)
+    exact = deviation == 0
+    deviation = jnp.where(exact, 1, deviation)
+    weight = jnp.where(exact, 0, 1 / deviation)
     residual = affine(-matrix, mean, z) * weight
-    lower, shift, distance, volume = _noisy(matrix * weight[..., None], lower, residual)
-    volume = volume + 2 * jnp.log(spread).sum(-1)
-    lower, mean, more_distance, more_volume = lax.cond(
+    lower, shift, distance, log_det = _noisy(matrix * weight[..., None], lower, residual)
+    log_det = log_det + 2 * jnp.log(deviation).sum(-1)
+    lower, mean, more_distance, more_log_det = lax.cond(
         exact.any(),
         lambda lower, mean: _exact(matrix, exact, lower, mean, z),
-        lambda lower, mean: (lower, mean, jnp.zeros_like(distance), jnp.zeros_like(volume)),
+        lambda lower, mean: (lower, mean, jnp.zeros_like(distance), jnp.zeros_like(log_det)),
         lower,
         mean + shift,
     )
-    return lower, mean, distance + more_distance, volume + more_volume
+    return lower, mean, distance + more_distance, log_det + more_log_det

@@ -1,0 +1,1 @@
+"""Running a kernel, a function of one problem, over a batch."""

@@ -1,1 +1,0 @@
-"""Linear algebra on a tile, with the batch on the last axis."""

@@ -1,1 +1,0 @@
-"""Running a kernel over a batch: tiles, derivatives, cores and shards."""
