@@ -16,8 +16,8 @@ from typing import Any
 import jax
 import numpy as np
 
+import jaxgauss as jg
 from benchmarks import jax_peers, ours, rows, session, sweep
-from jaxgauss.kernels import routes
 
 _SHORTEST_TIMING = 0.005
 
@@ -25,17 +25,26 @@ _SHORTEST_TIMING = 0.005
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--only", default="", help="a regular expression that picks rows by their labels")
+    add(
+        "--only",
+        default="",
+        help="a regular expression that picks rows of the table by their labels",
+    )
     add("--row", nargs="+", action="append", help="a row of your own: WORK B p [n [k]]; repeatable")
     add("--mode", choices=rows.MODES, default="direct", help="how your own rows are called")
     add("--random", type=int, metavar="ROWS", help="draw rows from --seed, and list the worst")
+    add(
+        "--exact",
+        action="store_true",
+        help="take the sizes of the table, not random ones near them",
+    )
     add("--scale", type=int, default=1, help="repeat each batch of more than one this many times")
     add("--dtype", choices=["float32", "float64"], default="float32")
     add("--repeats", type=int, default=7)
     add("--settle", type=float, default=0.1, help="seconds for other threads to stop spinning")
     add("--seed", type=int, default=0)
     add("--torch", default=sys.executable, help="a Python that has PyTorch")
-    add("--route", choices=routes.NAMES, help="force one route")
+    add("--backend", choices=["auto", "llvm", "xla"], default="auto")
     add("--json", type=Path, help="also write every figure to this file")
     return parser.parse_args()
 
@@ -126,11 +135,12 @@ def main() -> None:
     )
 
     chosen = [rows.Row(w, *map(int, sizes), mode=options.mode) for w, *sizes in options.row or []]
-    chosen = chosen or (sweep.drawn(options.random, options.seed) if options.random else rows.ROWS)
-    route = options.route and routes.named(options.route, backend)
+    table = [row for row in rows.ROWS if re.search(options.only, row.label())]
+    table = table if options.exact else rows.nearby(table, options.seed)
+    chosen = chosen or (sweep.drawn(options.random, options.seed) if options.random else table)
     results = []
-    for row in (row for row in chosen if re.search(options.only, row.label())):
-        with routes.forced(route):
+    for row in chosen:
+        with jg.backend(options.backend):
             r = _measure(row, sessions, options)
         r["floor_ratio"] = r["seconds"] * bandwidth / r["input_bytes"]
         results.append(r)

@@ -174,6 +174,7 @@ class Formulas:
             return {name: self.score_by_solving, f"{name}, inverse": self.score_by_inverting}
         # Where only a few datasets are hard, the peer is spared getting those right.
         method = {"fit_all_hard": "fit_by_qr", "fit_few_hard": "fit"}.get(work, work)
+        method = method.removeprefix("from_cov_")
         return {name: getattr(self, method)} if hasattr(self, method) else {}
 
 

@@ -21,12 +21,12 @@ WORKS = (
 )
 
 
-def _seconds(row: rows.Row, data: rows.Data) -> list[float]:
+def seconds(row: rows.Row, data: rows.Data) -> list[float]:
     session = ours.Ours()
     session.row, session.data = row, jax.device_put(data)
     calls = [session.bind(function) for function in session.contenders(row.work).values()]
     runs = (partial(lambda call: session.wait(call()), call) for call in calls)
-    return [statistics.median(timeit.repeat(run, number=1, repeat=6)[1:]) for run in runs]
+    return [statistics.median(timeit.repeat(run, number=1, repeat=12)[1:]) for run in runs]
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
         # One dataset grows in its rows, and a batch in its datasets.
         grown, axis = (data, 0) if row.batch > 1 else (["x"], 1)
         larger = data | {name: np.concatenate([data[name]] * 10, axis) for name in grown}
-        base, tenfold = _seconds(row, data), _seconds(row, larger)
+        base, tenfold = seconds(row, data), seconds(row, larger)
         ratios = "".join(f"{b / a:9.1f}" for a, b in zip(base, tenfold, strict=True))
         print(f"{row.label():40}{1e3 * base[0]:9.1f}{ratios}", flush=True)
 

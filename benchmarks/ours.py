@@ -13,6 +13,8 @@ import jaxgauss as jg
 from benchmarks.jax_peers import OnDevice, for_each, gradient
 from benchmarks.rows import CHUNKS, STEPS, kalman_model
 from benchmarks.session import arguments_of
+from jaxgauss.engine import generated
+from jaxgauss.engine.llvm import cpu
 
 # A fixed number of steps is reported as not converged.
 warnings.simplefilter("ignore", jg.FitWarning)
@@ -21,8 +23,13 @@ _KEY = np.zeros(2, np.uint32)
 NAME, JITTED = "jaxgauss", "jaxgauss under jit"
 
 
+def _marked(mark: float, *arguments: Any, source: Any = cpu.source) -> str:
+    return f"{source(*arguments)}\n; {mark}"
+
+
 def _parts(g: jg.Gaussian) -> tuple[Any, Any]:
-    return g.mean, g.structure.factor()
+    """What a Gaussian holds, which is all that it needs to score."""
+    return g.mean, g.structure.root()
 
 
 def _spread(g: jg.Gaussian) -> tuple[Any, Any]:
@@ -110,6 +117,9 @@ WORKS = {
         mean, variance, loadings
     ).score_samples(x),
     "condition": _condition,
+    "from_cov_condition": lambda mean, cov, values: _condition(
+        jg.Gaussian.from_cov(mean, cov), values
+    ),
     "posterior": _posterior,
 }
 
@@ -150,6 +160,9 @@ class Ours(OnDevice):
         """Seconds to trace and compile from cold, and bytes of working memory on the device."""
         arguments = arguments_of(self.function, self.data)
         jax.clear_caches()
+        generated._program.cache_clear()
+        # A kernel whose code is already loaded would not be compiled again.
+        cpu.source = partial(_marked, time.time())
         start = time.perf_counter()
         if "host" in self.data:
             self.function(arguments[0][: CHUNKS * 100])

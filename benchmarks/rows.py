@@ -1,6 +1,6 @@
 """What is timed, and on which data. This needs only NumPy, so any environment can import it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,6 +52,7 @@ ROWS = [
     Row("fit", 256, 64, 2048),
     Row("condition", 2**17, 8),
     Row("condition", 2**13, 32),
+    Row("from_cov_condition", 2**17, 8),
     Row("posterior", 2**17, 6, 3),
     Row("fit_weighted", 2**15, 8, 128),
     Row("fit_shrunk", 4096, 32, 24),
@@ -72,6 +73,17 @@ ROWS = [
     Row("logpdf", 1, 8),
     Row("logpdf", 256, 128),
 ]
+
+
+def nearby(chosen: list[Row], seed: int) -> list[Row]:
+    """The rows with each size drawn within a quarter of its own, so that none can be tuned to."""
+
+    def drawn(row: Row) -> Row:
+        rng = np.random.default_rng([seed, ROWS.index(row)])
+        names = "batch", "size", "count", "parts"
+        return replace(row, **{n: round(getattr(row, n) * rng.uniform(0.75, 1.25)) for n in names})
+
+    return list(map(drawn, chosen))
 
 
 def generate(row: Row, dtype: str, seed: int) -> Data:

@@ -1,48 +1,39 @@
-"""What a second core gives: one program on one device, a direct call, and two CPU devices."""
+"""What the second core gives, under `jit`, `vmap` and `grad`. It needs Linux."""
 
-import statistics
-import timeit
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+import os
+import subprocess
+import sys
 
-import jax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
-
-from benchmarks import ours, rows
-from benchmarks.rows import Row
-from benchmarks.session import arguments_of
+from benchmarks.rows import Row, generate
 
 ROWS = [
-    Row("logpdf", 2**17, 16),
-    Row("logpdf", 2**15, 32),
-    Row("fit", 2**20, 3, 32),
-    Row("condition", 2**19, 8),
-    Row("posterior", 2**19, 6, 3),
-    Row("mixture", 2**13, 4, 256, 3),
+    Row("logpdf", 2**17, 8),
+    Row("logpdf", 2**13, 32, mode="vmap"),
+    Row("gradient", 2**13, 32),
+    Row("fit", 2**15, 8, 128),
+    Row("fit", 256, 64, 2048, mode="vmap"),
+    Row("condition", 2**17, 8),
+    Row("posterior", 2**17, 6, 3, mode="grad"),
+    Row("mixture", 2**11, 4, 256, 3),
 ]
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    return timeit.timeit(lambda: jax.block_until_ready(call()), number=1)
+def _measure(cores: int) -> None:
+    # XLA counts its cores when it starts.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    from benchmarks.growth import seconds
+
+    for row in ROWS:
+        print(seconds(row, generate(row, "float32", 0))[1])
 
 
 def main() -> None:
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_platforms", "cpu")
-    kinds = {"automatic": AxisType.Auto, "explicit": AxisType.Explicit}
-    print(f"{'':36}{'jit, ms':>10}" + "".join(f"{name:>12}" for name in ["direct", *kinds]))
-    for row in ROWS:
-        function, data = ours.WORKS[row.work], jax.device_put(rows.generate(row, "float32", 0))
-        arguments = arguments_of(function, ours.with_models(row.work, data))
-        calls = [partial(jax.jit(function), *arguments), partial(function, *arguments)]
-        for kind in kinds.values():
-            split = NamedSharding(jax.make_mesh((2,), ("batch",), (kind,)), PartitionSpec("batch"))
-            calls.append(partial(jax.jit(function), *jax.device_put(arguments, split)))
-        rounds = [[_seconds(call) for call in calls] for _ in range(10)][1:]
-        base, *others = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{row.label():36}{1e3 * base:10.1f}" + "".join(f"{base / t:11.2f}x" for t in others))
+    command = [sys.executable, "-m", "benchmarks.scaling"]
+    one, two = (map(float, subprocess.check_output([*command, n]).split()) for n in "12")
+    print(f"{'':44}{'one core, ms':>14}{'two':>8}")
+    for row, alone, together in zip(ROWS, one, two, strict=True):
+        print(f"{row.label():44}{1e3 * alone:14.1f}{alone / together:7.2f}x")
 
 
 if __name__ == "__main__":
-    main()
+    _measure(int(sys.argv[1])) if sys.argv[1:] else main()
