@@ -163,7 +163,7 @@ def _sample(mean: Any, lower: Any) -> Any:
     return mean + (lower * white[:, None]).sum(-1)
 
 
-def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """The results, and the gradient of half their squares in every floating-point input."""
 
     @wraps(function)
@@ -185,7 +185,7 @@ class OnDevice(Session):
         return result
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(_with_gradient(function) if self.row.mode == "grad" else function)
+        return jax.jit(with_gradient(function) if self.row.mode == "grad" else function)
 
 
 class Peers(OnDevice):

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxgauss as jg
 from benchmarks.jax_peers import OnDevice, for_each, gradient
-from benchmarks.rows import CHUNKS, STEPS, kalman_model
+from benchmarks.rows import CHUNKS, STEPS, Row, kalman_model
 from benchmarks.session import arguments_of
 from jaxgauss.engine import generated
 from jaxgauss.engine.llvm import cpu
@@ -128,6 +128,10 @@ _SIZED_WORKS = {
 }
 
 
+def function_for(row: Row) -> Callable[..., Any]:
+    return WORKS.get(row.work) or partial(_SIZED_WORKS[row.work], row)
+
+
 def with_models(work: str, data: dict[str, Any]) -> dict[str, Any]:
     """`data`, and the objects that a work starts from."""
     if "lower" in data and not work.startswith("fit"):
@@ -148,7 +152,7 @@ def with_models(work: str, data: dict[str, Any]) -> dict[str, Any]:
 class Ours(OnDevice):
     def contenders(self, work: str) -> dict[str, Callable[..., Any]]:
         data = with_models(work, self.data)
-        self.function = WORKS.get(work) or partial(_SIZED_WORKS[work], self.row)
+        self.function = function_for(self.row)
         if self.row.mode == "vmap":
             self.function = wraps(self.function)(jax.vmap(self.function))
         # A stream is read on the host.

@@ -7,14 +7,14 @@ import numpy as np
 
 from benchmarks.rows import MODES, SENSING, Row
 
-_PER_PROBLEM = [
+PER_PROBLEM = [
     *("logpdf", "log_prob", "whiten", "observed", "diagonal", "from_cov", "from_precision", "cov"),
     *("precision", "entropy", "sample", "principal_axes", "marginal", "condition", "impute"),
     *("kl_divergence", "wasserstein", *SENSING),
 ]
-_ON_ROWS = ["score_samples", "shared", "low_rank", "fit", "fit_weighted", "fit_shrunk"]
-_ON_ROWS += ["fit_diagonal", "fit_few_hard", "fit_all_hard"]
-_ON_TABLES = ["fit_groups", "fit_stream", "fit_em", "mixture", "mixture_diagonal", "mixture_score"]
+ON_ROWS = ["score_samples", "shared", "low_rank", "fit", "fit_weighted", "fit_shrunk"]
+ON_ROWS += ["fit_diagonal", "fit_few_hard", "fit_all_hard"]
+ON_TABLES = ["fit_groups", "fit_stream", "fit_em", "mixture", "mixture_diagonal", "mixture_score"]
 _NUMBERS = 2**24
 """In the largest input."""
 
@@ -27,13 +27,13 @@ def _row(work: str, mode: str, rng: np.random.Generator) -> Row:
     size = between(0.6 if single else 2, 256 if rng.random() < 0.3 else 64)
     # Three rows in four are large, because that is what the library is for.
     numbers = between(_NUMBERS / 8, _NUMBERS) if rng.random() < 0.75 else between(1, _NUMBERS / 8)
-    if work in _PER_PROBLEM:
+    if work in PER_PROBLEM:
         # A peer cannot factorise the image under a nearly square matrix.
         count = between(1, size / 2 if work == "affine" else size) if work in SENSING else 0
         return Row(
             work, max(numbers // size ** (1 if work == "diagonal" else 2), 1), size, count, 0, mode
         )
-    if work in _ON_ROWS:
+    if work in ON_ROWS:
         # A peer needs a definite covariance to agree on.
         least = 3 * size + 8 if work.startswith("fit") and work != "fit_diagonal" else 2
         count = between(least, numbers / size)
@@ -53,7 +53,7 @@ def _row(work: str, mode: str, rng: np.random.Generator) -> Row:
 
 def drawn(count: int, seed: int) -> list[Row]:
     """Each work in turn, at log-uniform sizes and in a random mode."""
-    rng, works = np.random.default_rng(seed), [*_PER_PROBLEM, *_ON_ROWS, *_ON_TABLES]
+    rng, works = np.random.default_rng(seed), [*PER_PROBLEM, *ON_ROWS, *ON_TABLES]
     rows = []
     for index in range(count):
         work, mode = works[index % len(works)], str(rng.choice(MODES))

@@ -1,23 +1,36 @@
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
+import grid
 import jax
 import numpy as np
 import pytest
 
-from jaxgauss.engine import operations, xla
+from jaxgauss.engine import generated, operations, xla
+from jaxgauss.engine.llvm import cuda
 
 pytest.register_assert_rewrite("lowering")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 QUICK_DERIVATIVES = ["logpdf", "score_samples", "fit"]
-BACKENDS = ["llvm", "xla", "accelerator"]
-"""The last is XLA with the code that a GPU gets, whatever the device."""
-_on_xla = xla.run
+BACKENDS = ["llvm", "xla", "accelerator", "grid"]
+"""The last two are the code that a GPU gets from XLA and from LLVM, run on the CPU."""
+_on_xla, _generated, _on_grid = xla.run, generated.run, cuda.on_grid
 xla.run = lambda call, platform, *rest: _on_xla(
-    call, "accelerator" if call.backend == "accelerator" else platform, *rest
+    call, "accelerator" if call.backend in ("accelerator", "grid") else platform, *rest
 )
+generated.run = lambda call, platform, *rest: (
+    _generated(replace(call, backend="llvm"), "cuda", *rest)
+    if call.backend == "grid"
+    else _generated(call, platform, *rest)
+)
+cuda.on_grid = lambda *own: (
+    grid.on_cpu
+    if operations.backend.value == "grid" and jax.default_backend() == "cpu"
+    else _on_grid
+)(*own)
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +102,7 @@ def pytest_collection_modifyitems(items):
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
         rare = [
             chosen.get("dtype") is np.float64,
-            chosen.get("backend") in ("xla", "accelerator"),
+            chosen.get("backend") in ("xla", "accelerator", "grid"),
             "page" in chosen and chosen["page"].name != "README.md",
             item.path.stem in ("test_thresholds", "test_sharding", "test_reference_data"),
             item.path.stem in ("test_interop", "test_plot", "test_large_calls") and bool(chosen),

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import mmap
 import re
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import numpy as np
 import operations
 import oracle
 import pytest
+from grid import guarded
 
 import jaxgauss as jg
 from jaxgauss.engine.llvm import cpu, ffi
@@ -60,16 +60,6 @@ def test_the_structures_are_those_of_the_header():
         for field in (name for name, _ in ours._fields_ if not name.startswith("_")):
             pair = (getattr(own, field) for own in (ours, theirs))
             assert len({(own.offset, own.size) for own in pair}) == 1, (name, field)
-
-
-def guarded(size, at_end):
-    """Bytes that touch a page which any access makes fatal."""
-    page, libc = mmap.PAGESIZE, ctypes.CDLL(None)
-    inside = size + -size % page
-    whole = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
-    for start in (0, page + inside):
-        assert not libc.mprotect(ctypes.c_void_p(whole.ctypes.data + start), page, 0)
-    return whole[page + (inside - size) * at_end :][:size]
 
 
 def run_guarded(rng, program, layout, sizes, operands, results, at_end):

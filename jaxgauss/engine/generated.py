@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,37 +17,54 @@ from jaxgauss.engine.call import Call, Per, Shape, point_count
 from jaxgauss.engine.llvm import program
 from jaxgauss.engine.llvm.layout import Layout, Operand, Sharing, Sizes, Use
 from jaxgauss.engine.llvm.values import KINDS
+from jaxgauss.engine.operations import Reading
 
+_CHOSEN_BY = {"cpu": ("auto", "llvm"), "cuda": ("llvm",)}
 _LIBRARY_CALLS = {"eigh", "qr", "svd"}
 """A kernel that calls LAPACK, as some do at large orders, is XLA's."""
-_BUSY = 128
-"""Points are cut into at least this many tasks if they can be, to fill lanes and threads."""
 
 
 @cache
-def _program(call: Call, shapes: tuple[Shape, ...], dtype: np.dtype) -> program.Program | None:
-    with operations.target("llvm"), partition.no_mesh(), jax.enable_x64(dtype == np.float64):
-        closed = jax.make_jaxpr(call.evaluate)(
-            *(jax.ShapeDtypeStruct(own, dtype) for own in shapes)
-        )
+def _program(
+    call: Call, shapes: tuple[Shape, ...], dtype: np.dtype, reading: Reading
+) -> program.Program | None:
+    types = (jax.ShapeDtypeStruct(own, dtype) for own in shapes)
+    x64 = jax.enable_x64(dtype == np.float64)
+    with operations.target("llvm"), operations.reading(reading), partition.no_mesh(), x64:
+        closed = jax.make_jaxpr(call.evaluate)(*types)
     return program.pruned(closed) if _LIBRARY_CALLS.isdisjoint(program.operations(closed)) else None
 
 
-def _segments(call: Call, problems: int, count: int, block: int) -> tuple[int, int]:
+class _Device(NamedTuple):
+    """The thresholds that differ between a CPU and a GPU."""
+
+    block: int
+    """Points or rows at a time. Up to half as many points come all at once."""
+    busy: int
+    """The tasks that keep it busy."""
+    entries: int
+
+
+_DEVICES = {
+    "cpu": _Device(thresholds.BLOCK_ROWS, thresholds.BUSY_TASKS, thresholds.GENERATED_ENTRIES),
+    # A thread has little memory to itself.
+    "cuda": _Device(
+        thresholds.BLOCK_ROWS // 4, 1000 * thresholds.BUSY_TASKS, thresholds.GENERATED_ENTRIES // 32
+    ),
+}
+
+
+def _segments(call: Call, device: _Device, problems: int, count: int) -> tuple[int, int]:
     """How many segments a problem's `count` points or rows make, and their length."""
     longest = count
     if call.merge:
         # The order of a dataset's sums must not depend on the size of the batch.
-        longest = thresholds.SEGMENT_ROWS // 4
-    elif block == 1:
-        # Neighbouring threads of a GPU take neighbouring points, unless they must add them up.
-        longest = (
-            4 * thresholds.BLOCK_ROWS if any(own.per is Per.SUM for own in call.outputs) else 1
-        )
-    elif block:
-        longest = min(max(count * problems // _BUSY, block), thresholds.SEGMENT_ROWS // 2)
+        longest = 32 * device.block
+    elif not call.datasets and 2 * count > device.block:
+        # A segment repeats the work on the matrices. It may be the longer, the more tasks remain.
+        longest = min(max(count * problems // device.busy, device.block), 4 * device.block**2)
     length = -(-count // -(-count // longest))
-    length += -length % (block or thresholds.BLOCK_ROWS)
+    length += -length % device.block
     return -(-count // length), length
 
 
@@ -59,31 +76,33 @@ def _operand(a: Array, use: Use, block: int, problems: int) -> Operand:
 
 
 def _suits(call: Call, platform: str, layout: Layout, sizes: Sizes) -> bool:
-    # A long dataset goes to XLA, whose passes over the rows come back here in segments.
-    if call.datasets and not call.merge and sizes.rows > thresholds.SEGMENT_ROWS:
-        return False
-    results = sum(map(math.prod, layout.result_shapes))
+    device = _DEVICES[platform]
+    if call.datasets and not call.merge:
+        # A longer dataset goes to XLA, whose passes over the rows come back here in segments.
+        many = sizes.tasks >= device.busy
+        if sizes.rows > thresholds.SEGMENT_ROWS * (8 if many else 1):
+            return False
+    results = sum(math.prod(own.shape) for own in layout.results)
     entries = results + sum(math.prod(own.shape) for own in layout.operands)
     if call.datasets:
         # It also holds a block of rows, and that block's own results.
-        entries += results + layout.operands[0].shape[1] * thresholds.BLOCK_ROWS
-    if platform != "cpu":
-        # A thread of a GPU has little memory to itself.
-        return 32 * entries <= thresholds.GENERATED_ENTRIES
-    if sizes.tasks < thresholds.FEW_PROBLEMS and call.backend == "auto":
+        entries += results + layout.operands[0].shape[1] * device.block
+    if platform == "cpu" and sizes.tasks < thresholds.FEW_PROBLEMS and call.backend == "auto":
         entries *= 4 * (1 + bool(call.datasets) * sizes.rows // 256)
-    return entries <= thresholds.GENERATED_ENTRIES
+    return entries <= device.entries
 
 
 def run(call: Call, platform: str, shape: Shape, operands: Sequence[Array]) -> list[Array] | None:
     """For operands as `Call.feed` arranges them. None if the work is better left to XLA."""
+    if not call.generated or call.backend not in _CHOSEN_BY.get(platform, ()):
+        return None
     dtype, problems, points = operands[0].dtype, math.prod(shape), point_count(operands, call.ranks)
     if not all(a.size for a in operands) or any(0 in own.shape for own in call.outputs):
         return None
-    block = thresholds.BLOCK_ROWS if 2 * points > thresholds.BLOCK_ROWS else 0
-    block = block if platform == "cpu" else int(points > 1)
+    device = _DEVICES[platform]
+    block = device.block if 2 * points > device.block else 0
     count = operands[0].shape[-2] if call.datasets else points
-    segments, length = _segments(call, problems, count, block)
+    segments, length = _segments(call, device, problems, count)
     uses = [
         Use.ROWS
         if i < call.datasets
@@ -96,16 +115,19 @@ def run(call: Call, platform: str, shape: Shape, operands: Sequence[Array]) -> l
     layout = Layout(
         KINDS[dtype.name],
         tuple(_operand(a, use, block, problems) for a, use in zip(operands, uses, strict=True)),
-        tuple(results.get(own.per, Use.WHOLE) for own in call.outputs),
-        tuple(own.in_kernel(block or points) for own in call.outputs),
+        tuple(
+            Operand(own.in_kernel(block or points), Sharing.OWN, results.get(own.per, Use.WHOLE))
+            for own in call.outputs
+        ),
         block,
         bool(block or call.merge),
     )
     lengths = [math.prod(a.shape[:-2]) for a in operands]
-    sizes = Sizes(problems * segments, segments, count, length, 0, lengths)
+    sizes = Sizes(problems * segments, segments, count, length, lengths)
     shapes = tuple(own.shape for own in layout.operands)
+    reading = Reading(platform != "cpu", bool(call.datasets) and length > thresholds.SEGMENT_ROWS)
     if not _suits(call, platform, layout, sizes) or not (
-        traced := _program(replace(call, point_axes=(), backend=""), shapes, dtype)
+        traced := _program(replace(call, point_axes=(), backend=""), shapes, dtype, reading)
     ):
         return None
     indices = [
@@ -117,7 +139,7 @@ def run(call: Call, platform: str, shape: Shape, operands: Sequence[Array]) -> l
         jax.ShapeDtypeStruct(
             (problems, *((count, own[1]) if use is Use.POINTS else (segments, *own))), dtype
         )
-        for use, own in zip(layout.results, layout.result_shapes, strict=True)
+        for own, _, use in layout.results
     ]
     # llvmlite is slow to import, and only a program that runs generated code needs it.
     feeder: Any = importlib.import_module(f"jaxgauss.engine.llvm.{platform}")
@@ -127,5 +149,5 @@ def run(call: Call, platform: str, shape: Shape, operands: Sequence[Array]) -> l
         merge = call.merge or (spans.pairwise_sum if use is Use.SUMMED else None)
         return a if use is Use.POINTS else jax.vmap(merge)(a) if merge and segments > 1 else a[:, 0]
 
-    with operations.target("cpu" if platform == "cpu" else "accelerator"):
-        return list(map(joined, found, layout.results))
+    with operations.on_xla(platform):
+        return [joined(a, own.use) for a, own in zip(found, layout.results, strict=True)]

@@ -3,8 +3,9 @@
 import abc
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,17 @@ backend: Any = jax.make_user_context(default_value="auto")
 """The user's choice."""
 target: Any = jax.make_user_context(default_value="cpu")
 """What a kernel is being traced for: "llvm", or XLA on a "cpu" or an "accelerator"."""
+
+
+class Reading(NamedTuple):
+    """How generated code reads datasets."""
+
+    on_card: bool = False
+    long: bool = False
+    """Whether they have more rows than one running sum takes."""
+
+
+reading: Any = jax.make_user_context(default_value=Reading())
 _rare: Any = jax.make_user_context(default_value=False)
 
 
@@ -67,6 +79,11 @@ def loop(count: int, step: Callable[[Array, Values], Values], state: Values) -> 
         return now[0] + 1, step(*now)
 
     return lax.while_loop(lambda now: now[0] < count, advance, (jnp.int32(0), state))[1]
+
+
+def on_xla(platform: str) -> AbstractContextManager[None]:
+    """A context in which kernels are traced for XLA on this platform."""
+    return target("cpu" if platform == "cpu" else "accelerator")
 
 
 class Machine:

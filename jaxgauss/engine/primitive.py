@@ -229,8 +229,7 @@ def _types(*types: Any, call: Call, needs: Any) -> list[Any]:
 
 def _lower(platform: str, ctx: Any, *operands: Any, call: Call, needs: Any) -> Any:
     """A kernel meets sharded operands only if their types hid that from `shards.on_each`."""
-    chosen = {"cpu": ("auto", "llvm"), "cuda": ("llvm",)}.get(platform, ())
-    generates = call.generated and call.backend in chosen and not unstable.is_exporting(ctx)
+    generates = not unstable.is_exporting(ctx)
 
     def on_backend(problems: Shape, operands: Sequence[Array]) -> Sequence[Array]:
         with operations.backend(call.backend):

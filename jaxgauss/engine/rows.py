@@ -15,6 +15,9 @@ from jaxgauss.engine.primitive import run
 
 Merge = Callable[[Array], Array]
 
+_RUN = 32
+"""Where there are many blocks, they are joined in runs of this many, which keeps sums accurate."""
+
 _count = unstable.primitive("row_count", types=lambda _: unstable.ShapedArray((), jnp.int32))
 _read = unstable.primitive(
     "read_rows", types=lambda a, _, count: unstable.ShapedArray((count, a.shape[1]), a.dtype)
@@ -66,27 +69,20 @@ class Dataset(NamedTuple):
 
     def heaviest(self) -> Array:
         """The number of the first row with the largest weight."""
-        assert self.weights is not None
+        weights = self.weights
+        assert weights is not None
         if operations.target.value != "llvm":
-            return self.weights.argmax()
+            return weights.argmax()
 
-        def step(state: tuple[Array, Array], block: Block) -> tuple[Array, Array]:
+        def step(state: tuple[Array, Array], first: Array) -> tuple[Array, Array]:
+            block = Dataset(weights).block(first, thresholds.BLOCK_ROWS)
             (peak, place), own = state, jnp.where(block.live, block.x, 0)[:, 0]
             better = own.max() > peak
             found = own.max(), block.start + operations.argmax(own)
             return jnp.where(better, found[0], peak), jnp.where(better, found[1], place)
 
         start = jnp.zeros((), self.x.dtype), jnp.int32(0)
-        return Dataset(self.weights)._fold(step, start, thresholds.BLOCK_ROWS)[1]
-
-    def _fold(self, step: Callable[..., Any], state: Any, count: int) -> Any:
-        def advance(now: tuple[Array, Any]) -> tuple[Array, Any]:
-            return now[0] + count, step(now[1], self.block(now[0], count))
-
-        def going(now: tuple[Array, Any]) -> Array:
-            return operations.anywhere(now[0] < self.length)
-
-        return lax.while_loop(going, advance, (jnp.int32(0), state))[1]
+        return _fold(step, start, 0, self.length, thresholds.BLOCK_ROWS)[1]
 
     def reduce(
         self,
@@ -133,16 +129,42 @@ class Dataset(NamedTuple):
         def joined(old: Array, new: Array) -> Array:
             return old + new if merge is spans.pairwise_sum else merge(jnp.stack([old, new]))
 
-        def step(state: Any, block: Block) -> Any:
-            return jax.tree.map(joined, state, summarise(block, *shared))
-
         if operations.target.value == "llvm":
-            return self._fold(step, self._zero(summarise, shared, rows), rows)
+            return self._in_blocks(lambda block: summarise(block, *shared), joined, merge, rows)
         # Few steps keep the running sum accurate, and short ones keep their work in the cache.
         span = spans.span(max(width, self.x.shape[1]) // 16 + 1)
         span = max(span, len(self.x) // 64) if merge is spans.pairwise_sum and not width else span
         add = partial(_add_span, summarise, merge, joined)
         return spans.fold(add, span, 0, self._zero(summarise, shared, 1), shared, self)
+
+    def _in_blocks(self, summarise: Any, joined: Any, merge: Merge, rows: int) -> Any:
+        own = operations.reading.value
+        # A longer block would not fit in the registers of a GPU thread.
+        short = own.on_card and merge is spans.pairwise_sum
+        rows = rows // 4 if short else rows
+        zero = self._zero(summarise, (), rows)
+
+        def add_block(state: Any, first: Array) -> Any:
+            return jax.tree.map(joined, state, summarise(self.block(first, rows)))
+
+        def add_run(state: Any, first: Array) -> Any:
+            stop = jnp.minimum(first + _RUN * rows, self.length)
+            return jax.tree.map(joined, state, _fold(add_block, zero, first, stop, rows))
+
+        step, stride = (add_run, _RUN * rows) if short or own.long else (add_block, rows)
+        return _fold(step, zero, 0, self.length, stride)
+
+
+def _fold(step: Callable[..., Any], state: Any, start: Any, stop: Any, stride: int) -> Any:
+    """`for first in range(start, stop, stride): state = step(state, first)`, in every lane."""
+
+    def advance(now: tuple[Array, Any]) -> tuple[Array, Any]:
+        return now[0] + stride, step(now[1], now[0])
+
+    def going(now: tuple[Array, Any]) -> Array:
+        return operations.anywhere(now[0] < stop)
+
+    return lax.while_loop(going, advance, (jnp.int32(start), state))[1]
 
 
 def _add_span(

@@ -11,7 +11,9 @@ WRITTEN_OUT_STEPS = 400
 CHUNK_NUMBERS = 2**16
 """Reading and writing this many numbers takes long enough to be worth waking another thread."""
 BLOCK_ROWS = 16
-"""Generated code takes points and rows this many at a time. Up to half as many come all at once."""
+"""A CPU takes points and rows this many at a time, and a GPU thread a quarter as many."""
+BUSY_TASKS = 128
+"""This many tasks fill the lanes and threads of a CPU. A GPU needs a thousand times as many."""
 SEGMENT_ROWS = 2048
 """The most rows in one running sum. Summing longer datasets in parts keeps float32 accurate."""
 SPAN_NUMBERS = 2**16

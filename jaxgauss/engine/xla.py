@@ -26,6 +26,5 @@ def run(call: Call, platform: str, problems: Shape, operands: Sequence[Array]) -
             a.reshape(*(n for n in a.shape[:-2] if n != 1), *a.shape[-2:]) for a in operands
         ]
     # The default precision of a product on recent GPUs keeps 10 bits.
-    target = "cpu" if platform == "cpu" else "accelerator"
-    with operations.target(target), jax.default_matmul_precision("highest"):
+    with operations.on_xla(platform), jax.default_matmul_precision("highest"):
         return function(*operands)

@@ -79,8 +79,9 @@ def rotated(cosine: Array, sine: Array, kept: Array, cleared: Array) -> tuple[Ar
     take the residue for information.
     """
     own = cosine * cleared
-    rest = own - sine * kept
-    rest = jnp.where(abs(rest) < rounding(rest) * abs(own), 0, rest)
+    rest = own + -sine * kept
+    # A sixteenth of it is too small to change `own` if it is below 4 to 8 eps times that.
+    rest = jnp.where(own + rest * 0.0625 == own, 0, rest)
     return cosine * kept + sine * cleared, rest
 
 

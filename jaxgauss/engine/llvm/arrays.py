@@ -100,6 +100,7 @@ class Stored(Array):
             f"declare {zero.type} @{name}({places.type}, i32, {code.type('i1', True)}, {zero.type})"
         )
         gather = f"call {zero.type} @{name}({places}, i32 4, {code.splat(everywhere)}, {zero})"
+        code.use(places)
         return code.emit(gather, self.held, True).to(self.kind)
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -123,9 +124,12 @@ class Registers(Array):
     def __setitem__(self, index: Any, value: Any) -> None:
         self.values[self.offset(index)] = self.code.value(value, self.kind)
 
+    def entry(self, offset: int) -> Value:
+        return self.values[offset]
+
     def flat(self, offset: Any) -> Value:
         if isinstance(offset, int) or self.size == 1:
-            return self.values[offset if self.size > 1 else 0]
+            return self.entry(offset if self.size > 1 else 0)
         if self.copy is None or self.copy_scope not in self.code.scopes:
             scopes = self.code.scopes
             first = next((i for i in range(self.depth, len(scopes)) if scopes[i].is_loop), None)
@@ -139,8 +143,8 @@ class Registers(Array):
 
     def stored(self, varying: bool) -> Stored:
         copy = Stored(self.code, self.shape, self.kind, varying)
-        for index, value in zip(np.ndindex(self.shape), self.values, strict=True):
-            copy[index] = value
+        for offset, index in enumerate(np.ndindex(self.shape)):
+            copy[index] = self.flat(offset)
         return copy
 
 
@@ -176,7 +180,7 @@ def constant(code: Code, numbers: Any, dtype: np.dtype) -> Array:
     name, held = f"@table{len(code.declarations)}", "i32" if kind == "i1" else kind
     listed = ", ".join(f"{held} {Value.spelled(entry, kind)}" for entry in entries)
     code.declarations[name] = f"{name} = private constant [{len(entries)} x {held}] [{listed}]"
-    table = Stored(code, numbers.shape, kind, False, Value(code, name, "ptr", False))
+    table = Stored(code, numbers.shape, kind, False, code.outside(name))
 
     def at(*index: Any) -> Value:
         offset = table.offset(index)

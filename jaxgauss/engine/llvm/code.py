@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxgauss.engine.llvm import scratch
+from jaxgauss.engine.llvm.scratch import Room
 from jaxgauss.engine.llvm.values import REAL, Index, Value
 
 ALIGNMENT = 64
+Way = Callable[[], Iterable[Value] | None]
 
 
 @dataclass(eq=False)
@@ -21,7 +24,10 @@ class Scope:
     is_loop: bool
     before: list[Any]
     """A place for instructions that run once, just ahead of it."""
+    start: int = 0
     seen: list[str] = field(default_factory=list)
+    rooms: list[Room] = field(default_factory=list)
+    """Of a loop, the older working memory that it uses, and so needs until its end."""
 
 
 def _aligned(kind: str) -> int:
@@ -29,27 +35,38 @@ def _aligned(kind: str) -> int:
 
 
 class Code:
-    def __init__(
-        self, lanes: int, registers: int, *, on_stack: bool = False, unrolling: int = 1
-    ) -> None:
-        """Working memory comes from the argument `%scratch`, unless it is `on_stack`.
-
-        `unrolling` multiplies the sizes up to which code is written out.
-        """
-        self.unrolling = unrolling
-        self.lanes, self.registers, self.on_stack = lanes, registers, on_stack
+    def __init__(self, lanes: int, registers: int, *, on_card: bool = False) -> None:
+        self.lanes, self.registers, self.on_card = lanes, registers, on_card
         self.scopes = [Scope(False, [])]
         self.lines: list[Any] = ["entry:", self.scopes[0].before]
         self.declarations: dict[str, str] = {}
-        self.block, self.scratch_bytes, self.rare = "entry", 0, False
-        self._names, self._seen = itertools.count(), {}
+        self.block, self.rare = "entry", False
+        self._names, self._seen, self._rooms, self._hoisted = itertools.count(), {}, [], None
 
-    def text(self, signature: str) -> str:
+    @property
+    def unrolling(self) -> int:
+        """Multiplies the sizes up to which code is written out.
+
+        A GPU thread has many registers, and an array that it indexes in a loop is far slower.
+        """
+        return 6 if self.on_card else 1
+
+    def text(self, signature: str) -> tuple[str, int]:
+        """The function, and the bytes of working memory that it needs.
+
+        On a card those are on the stack. Otherwise they come from the argument `%scratch`.
+        """
+
         def flat(lines: list[Any]) -> str:
             return "\n".join(line if isinstance(line, str) else flat(line) for line in lines)
 
-        body = f"define {signature} nounwind {{\n{flat(self.lines)}\nret void\n}}"
-        return "\n".join([*self.declarations.values(), body])
+        offsets = scratch.offsets(self._rooms)
+        size = max((start + room.size for room, start in offsets.items()), default=0)
+        rooms = [f"%scratch = alloca [{size} x i8], align 16"] * self.on_card
+        rooms += [f"{r.name} = getelementptr i8, ptr %scratch, i64 {n}" for r, n in offsets.items()]
+        lines = flat([self.lines[0], rooms, self.lines[1:]])
+        body = f"define {signature} nounwind {{\n{lines}\nret void\n}}"
+        return "\n".join([*self.declarations.values(), body]), size
 
     def type(self, kind: str, varying: bool) -> str:
         return f"<{self.lanes} x {kind}>" if varying else kind
@@ -80,7 +97,7 @@ class Code:
         if a.known is not None:
             return Value(self, f"splat ({a})", a.kind, True, a.known)
         one = self.pure(f"insertelement {self.type(a.kind, True)} poison, {a}, i32 0", a.kind, True)
-        return one.like(f"shufflevector {one}, {one}, <{self.lanes} x i32> zeroinitializer")
+        return one.like(f"shufflevector {one}, {one}, <{self.lanes} x i32> zeroinitializer").into(a)
 
     def alike(self, *operands: Any) -> list[Value]:
         """As values of one type. Python numbers take the kind of the others."""
@@ -94,6 +111,7 @@ class Code:
         self.declarations[name] = f"declare {result} @{name}({types})"
         instruction = f"call {result} @{name}({', '.join(map(str, arguments))})"
         if kind == "void":
+            self.use(*(a for a in arguments if a.kind == "ptr"))
             return self.lines.append(instruction)
         return self.pure(instruction, kind, varying)
 
@@ -107,7 +125,7 @@ class Code:
         if test.known is not None:
             return a if test.known else b
         test, a, b = self.alike(test, a, b)
-        return a.like(f"select {test}, {a}, {b}")
+        return a.like(f"select {test}, {a}, {b}").into(a, b)
 
     def most(self, a: Any, b: Any) -> Value:
         return self._extreme("smax", Value.__gt__, a, b)
@@ -126,13 +144,27 @@ class Code:
             return test
         return self.call(f"llvm.vector.reduce.or.v{self.lanes}i1", "i1", False, test)
 
+    def outside(self, text: str) -> Value:
+        """An address that is not in working memory."""
+        return Value(self, text, "ptr", False).into()
+
     def allocate(self, size: int) -> Value:
-        name, size = f"%v{next(self._names)}", size + -size % ALIGNMENT
-        own = f"getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}"
-        own = f"alloca [{size} x i8], align 16" if self.on_stack else own
-        self.scopes[0].before.append(f"{name} = {own}")
-        self.scratch_bytes += size
-        return Value(self, name, "ptr", False)
+        now = next(self._names)
+        first = now if self._hoisted is None else self._hoisted.start
+        address = Value(self, f"%v{now}", "ptr", False)
+        address.rooms = (Room(address.text, size + -size % ALIGNMENT, first, now),)
+        self._rooms += address.rooms
+        return address
+
+    def use(self, *addresses: Value) -> None:
+        """Notes that the next instruction reads or writes there."""
+        now = next(self._names)
+        for address in addresses:
+            for room in self._rooms if address.rooms is None else address.rooms:
+                room.last = now
+                later = (own for own in self.scopes if own.is_loop and own.start >= room.first)
+                for loop in itertools.islice(later, 1):
+                    loop.rooms.append(room)
 
     def address(self, base: Value, entry: str, index: Any) -> Value:
         """Of number `index` in an array of the type `entry`."""
@@ -141,22 +173,25 @@ class Code:
         if isinstance(index, int) and not index:
             return base
         index = self.value(index)
-        return self.pure(f"getelementptr {entry}, {base}, {index}", "ptr", index.varying)
+        return self.pure(f"getelementptr {entry}, {base}, {index}", "ptr", index.varying).into(base)
 
     def load(self, address: Value, kind: str, varying: bool = False) -> Value:
+        self.use(address)
         return self.emit(
             f"load {self.type(kind, varying)}, {address}, align {_aligned(kind)}", kind, varying
         )
 
     def store(self, value: Any, address: Value) -> None:
+        self.use(address)
         self.lines.append(f"store {value}, {address}, align {_aligned(value.kind)}")
 
     @contextlib.contextmanager
     def ahead_of(self, scope: Scope) -> Iterator[None]:
-        usual = self.lines, self._seen, self.scopes
-        self.lines, self._seen, self.scopes = scope.before, {}, [self.scopes[0], Scope(False, [])]
+        usual = self.lines, self._seen, self.scopes, self._hoisted
+        self.lines, self._seen, self._hoisted = scope.before, {}, scope
+        self.scopes = [self.scopes[0], Scope(False, [])]
         yield
-        self.lines, self._seen, self.scopes = usual
+        self.lines, self._seen, self.scopes, self._hoisted = usual
 
     def _label(self) -> str:
         return f"b{next(self._names)}"
@@ -166,17 +201,22 @@ class Code:
         self.block = label
 
     def _leave_scope(self) -> None:
-        for instruction in self.scopes.pop().seen:
+        scope, now = self.scopes.pop(), next(self._names)
+        for instruction in scope.seen:
             del self._seen[instruction]
+        for room in scope.rooms:
+            room.last = now
 
     def repeat(self, state: Sequence[Value], test: Any, step: Any) -> list[Value]:
-        """`while test(state): state = step(state)`."""
+        """`while test(state): state = step(state)`. Its addresses may only change places."""
         head, body, after, origin = self._label(), self._label(), self._label(), self.block
-        self.scopes.append(Scope(True, before := []))
+        self.scopes.append(Scope(True, before := [], next(self._names)))
         self.lines += [before, f"br label %{head}"]
         self._enter(head)
         self.lines.append(phis := [])
         now = [Value(self, f"%v{next(self._names)}", a.kind, a.varying) for a in state]
+        addresses = [a for a in state if a.kind == "ptr"]
+        now = [a.into(*addresses) for a in now]
         going = test(now)
         self.lines.append(f"br {going}, label %{body}, label %{after}")
         self._enter(body)
@@ -205,9 +245,7 @@ class Code:
     def each(self, start: Any, stop: Any, step: Callable[[Any], object]) -> None:
         self.fold(start, stop, [], lambda i, state: (step(i), state)[1])
 
-    def branch(
-        self, test: Value, usual: Callable[[], Iterable[Value]], rare: Callable[[], Iterable[Value]]
-    ) -> list[Value]:
+    def branch(self, test: Value, usual: Way, rare: Way) -> list[Value]:
         """`rare()` if `test`, or else `usual()`. Both give values of the same types."""
         labels, after, ends = (self._label(), self._label()), self._label(), []
         weights = '!prof !{!"branch_weights", i32 1, i32 1000}'
@@ -217,12 +255,14 @@ class Code:
             self._enter(label)
             self.scopes.append(Scope(False, []))
             self.rare = was_rare or method is rare
-            ends.append([(a, self.block) for a in list(method())])
+            ends.append([(a, self.block) for a in list(method() or ())])
             self.lines.append(f"br label %{after}")
             self._leave_scope()
         self.rare = was_rare
         self._enter(after)
         return [
-            self.emit(f"phi {a.type} [{a.text}, %{one}], [{b.text}, %{other}]", a.kind, a.varying)
-            for (a, one), (b, other) in zip(*ends, strict=True)
+            self.emit(f"phi {a.type} [{a.text}, %{i}], [{b.text}, %{j}]", a.kind, a.varying).into(
+                a, b
+            )
+            for (a, i), (b, j) in zip(*ends, strict=True)
         ]

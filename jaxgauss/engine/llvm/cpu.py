@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array
 
 from jaxgauss.engine import thresholds
-from jaxgauss.engine.llvm import ffi
+from jaxgauss.engine.llvm import ffi, modules
 from jaxgauss.engine.llvm.code import ALIGNMENT, Code
 from jaxgauss.engine.llvm.feeder import Feeder
-from jaxgauss.engine.llvm.layout import Layout, Sharing, Sizes
+from jaxgauss.engine.llvm.layout import Layout, Sizes
 from jaxgauss.engine.llvm.program import Program
 from jaxgauss.engine.llvm.values import Value
 
@@ -37,10 +37,7 @@ class Processor(NamedTuple):
         machine = llvm.Target.from_triple(self.triple).create_target_machine(
             self.name, self.features, opt=2, jit=True
         )
-        module = llvm.parse_assembly(text)
-        module.triple, module.data_layout = self.triple, str(machine.target_data)
-        module.verify()
-        return module, machine
+        return modules.parsed(text, machine), machine
 
 
 @cache
@@ -67,35 +64,42 @@ def _load_runtime() -> None:
     llvm.add_symbol("jaxgauss_handle", _loaded("runtime", ffi.runtime(), "jaxgauss_handle"))
 
 
+def arguments(code: Code, inputs: int, results: int, sizes: int) -> tuple[list[Value], list[Value]]:
+    """The buffers and the sizes that `call` passed."""
+    frame = code.outside("%frame")
+
+    def field(base: Value, path: str) -> Value:
+        return code.load(code.address(base, "i8", ffi.offset(path)), "ptr").into()
+
+    def entries(base: Value, count: int, kind: str = "ptr") -> list[Value]:
+        return [code.load(code.address(base, kind, i), kind).into() for i in range(count)]
+
+    buffers = entries(field(frame, "CallFrame.args.args"), inputs)
+    buffers += entries(field(frame, "CallFrame.rets.rets"), results)
+    numbers = field(entries(field(frame, "CallFrame.attrs.attrs"), 1)[0], "Array.data")
+    numbers = code.address(numbers, "i64", 1 + results)
+    return [field(a, "Buffer.data") for a in buffers], entries(numbers, sizes, "i64")
+
+
 def source(program: Program, layout: Layout, lanes: int, registers: int) -> str:
     """A module whose `handler` XLA can call."""
     code = Code(lanes, registers)
-    frame, chunk, chunks = (
-        Value(code, f"%{name}", kind, False)
-        for name, kind in [("frame", "ptr"), ("chunk", "i64"), ("chunks", "i64")]
-    )
-
-    def field(base: Value, path: str) -> Value:
-        return code.load(code.address(base, "i8", ffi.offset(path)), "ptr")
-
-    def entries(base: Value, count: int, kind: str = "ptr") -> list[Value]:
-        return [code.load(code.address(base, kind, i), kind) for i in range(count)]
-
-    count = len(layout.operands) + sum(own.sharing is Sharing.INDEXED for own in layout.operands)
-    buffers = entries(field(frame, "CallFrame.args.args"), count)
-    buffers += entries(field(frame, "CallFrame.rets.rets"), len(layout.results))
-    numbers = field(entries(field(frame, "CallFrame.attrs.attrs"), 1)[0], "Array.data")
-    numbers = code.address(numbers, "i64", 1 + len(layout.results))
-    sizes = Sizes.of(entries(numbers, len(Sizes._fields) - 1 + len(layout.operands), "i64"))
-    feeder = Feeder(code, program, layout, [field(a, "Buffer.data") for a in buffers], sizes)
+    chunk, chunks = (Value(code, name, "i64", False) for name in ("%chunk", "%chunks"))
+    buffers, numbers = arguments(code, layout.inputs, len(layout.results), layout.sizes)
+    feeder = Feeder(code, program, layout, buffers, sizes := Sizes.of(numbers))
     groups = (sizes.tasks + (lanes - 1)) // lanes
     start, stop = (groups * own // chunks for own in (chunk, chunk + 1))
     code.each(start, stop, lambda group: feeder.feed(code.value(group * lanes)))
-    arguments = "ptr %frame, ptr noalias align 64 %scratch, i64 %chunk, i64 %chunks"
-    return f"""{code.text(f"void @work({arguments})")}
+    return with_handler(code)
+
+
+def with_handler(code: Code) -> str:
+    names = "ptr %frame, ptr noalias align 64 %scratch, i64 %chunk, i64 %chunks"
+    work, scratch_bytes = code.text(f"void @work({names})")
+    return f"""{work}
 declare ptr @jaxgauss_handle(ptr, ptr, i64)
 define ptr @handler(ptr %frame) {{
-%error = call ptr @jaxgauss_handle(ptr %frame, ptr @work, i64 {code.scratch_bytes + ALIGNMENT})
+%error = call ptr @jaxgauss_handle(ptr %frame, ptr @work, i64 {scratch_bytes + ALIGNMENT})
 ret ptr %error
 }}"""
 
@@ -104,10 +108,8 @@ def lanes_for(dtype: np.dtype, tasks: int) -> int:
     return 1 if tasks == 1 else host().vector_bytes // dtype.itemsize
 
 
-@cache
-def _target(program: Program, layout: Layout, lanes: int, registers: int) -> str:
+def registered(text: str) -> str:
     """The name is a hash of the code, so a program from JAX's persistent cache finds the same."""
-    text = source(program, layout, lanes, registers)
     name = "jaxgauss_" + hashlib.sha256(text.encode()).hexdigest()[:32]
     with _lock:
         if not _engines:
@@ -118,16 +120,24 @@ def _target(program: Program, layout: Layout, lanes: int, registers: int) -> str
     return name
 
 
+@cache
+def _target(program: Program, layout: Layout, lanes: int, registers: int) -> str:
+    return registered(source(program, layout, lanes, registers))
+
+
+def call(
+    target: str, buffers: Sequence[Array], results: Sequence[Any], chunks: int, sizes: list[int]
+) -> Sequence[Array]:
+    lengths = (a.size * a.dtype.itemsize for a in results)
+    numbers = np.array([chunks, *lengths, *sizes], np.int64)
+    return jax.ffi.ffi_call(target, results)(*buffers, sizes=numbers)
+
+
 def launch(
     program: Program, layout: Layout, sizes: Sizes, buffers: Sequence[Array], results: Sequence[Any]
 ) -> Sequence[Array]:
     lanes = lanes_for(buffers[0].dtype, sizes.tasks)
     numbers = sum(math.prod(a.shape) for a in [*buffers, *results])
     chunks = min(numbers // thresholds.CHUNK_NUMBERS, -(-sizes.tasks // lanes))
-    # Short tasks lie close together, so the next group's are fetched. Long ones fetch their own.
-    near = numbers * lanes <= thresholds.CHUNK_NUMBERS * sizes.tasks
-    length = sizes.rows if sizes.segments == 1 else sizes.segment_rows
-    sizes = sizes._replace(lead=lanes * length if near else 2 * thresholds.BLOCK_ROWS)
-    call = jax.ffi.ffi_call(_target(program, layout, lanes, host().registers), results)
-    lengths = (a.size * a.dtype.itemsize for a in results)
-    return call(*buffers, sizes=np.array([chunks, *lengths, *sizes.flat()], np.int64))
+    target = _target(program, layout, lanes, host().registers)
+    return call(target, buffers, results, chunks, sizes.flat())

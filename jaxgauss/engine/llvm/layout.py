@@ -27,12 +27,21 @@ class Operand(NamedTuple):
 class Layout(NamedTuple):
     kind: str
     operands: tuple[Operand, ...]
-    results: tuple[Use, ...]
-    result_shapes: tuple[tuple[int, ...], ...]
+    results: tuple[Operand, ...]
     block: int
     """The points in a block, or 0 if no operand comes in blocks."""
     segmented: bool
     """Whether a problem may be several tasks."""
+
+    @property
+    def inputs(self) -> int:
+        """The buffers that it reads: the operands, and a list for each that is indexed."""
+        return sum(1 + (own.sharing is Sharing.INDEXED) for own in self.operands)
+
+    @property
+    def sizes(self) -> int:
+        """The length of `Sizes.flat`."""
+        return len(Sizes._fields) - 1 + len(self.operands)
 
 
 class Sizes(NamedTuple):
@@ -44,8 +53,6 @@ class Sizes(NamedTuple):
     rows: Any
     """Or points, of each problem."""
     segment_rows: Any
-    lead: Any
-    """How many rows ahead to prefetch."""
     lengths: Any
     """For each operand, the number of different ones."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgauss.engine.llvm import arrays
+from jaxgauss.engine.llvm import arrays, wide
 from jaxgauss.engine.llvm.arrays import Array, Registers, Stored
 from jaxgauss.engine.llvm.code import Code
 from jaxgauss.engine.llvm.values import DTYPES, Index, Value
@@ -127,11 +127,23 @@ def _side_by_side(base: Value, count: int, kind: str) -> Places:
     return lambda lane, offset: base.code.address(base, kind, offset + lane * count)
 
 
+def load_alone(run: wide.Run, shape: tuple[int, ...]) -> Array:
+    """One problem, for a single lane."""
+    plain = Stored(run.buffer.code, shape, run.kind, False, run.address(0))
+    return wide.Loaded(run, shape, plain.size, plain) if plain.code.on_card else plain
+
+
+def store_alone(a: Array, run: wide.Run) -> None:
+    small = arrays.is_small(a.code, a.size)
+    if small and a.code.on_card:
+        wide.store(a.computed(), run)
+    else:
+        Stored(a.code, a.shape, a.kind, False, run.address(0)).fill(a, written_out=small)
+
+
 def load(base: Value, shape: tuple[int, ...], kind: str) -> Array:
     """The problems that lie one after another from `base`."""
     code, count = base.code, int(np.prod(shape))
-    if code.lanes == 1:
-        return Stored(code, shape, kind, False, base)
     if count >= _narrowest(kind):
         line, lead = _CACHE_LINE // DTYPES[kind].itemsize, max(count, 32) * code.lanes
 
@@ -149,10 +161,7 @@ def load(base: Value, shape: tuple[int, ...], kind: str) -> Array:
 
 def store(a: Array, base: Value) -> None:
     code = a.code
-    if code.lanes == 1:
-        target = Stored(code, a.shape, a.kind, False, base)
-        target.fill(a, written_out=arrays.is_small(code, a.size))
-    elif a.size >= _narrowest(a.kind):
+    if a.size >= _narrowest(a.kind):
         scatter(a, _side_by_side(base, a.size, a.kind))
     else:
         vectors = [code.splat(a.flat(i)) for i in range(a.size)]
@@ -161,20 +170,31 @@ def store(a: Array, base: Value) -> None:
         code.store(_shuffled(whole, whole, picks, a.kind), base)
 
 
-def table(addresses: Value) -> Callable[[Any], Value]:
+def _table(vector: Value) -> Callable[[Any], Value]:
     """The entries of a vector, by lane."""
-    code = addresses.code
+    code = vector.code
     base = code.allocate(8 * code.lanes)
-    code.store(code.splat(addresses), base)
-    return lambda lane: code.load(code.address(base, "i64", lane), addresses.kind)
+    code.store(code.splat(vector), base)
+    return lambda lane: code.load(code.address(base, "i64", lane), vector.kind).into(vector)
+
+
+def scattered(addresses: Value, kind: str) -> Places:
+    starts = _table(addresses)
+    return lambda lane, offset: addresses.code.address(starts(lane), kind, offset)
+
+
+def staging(code: Code, numbers: int, kind: str) -> tuple[Value, Value]:
+    """Working memory for `numbers` in each lane: its address, and that of each lane's part."""
+    room = code.allocate(code.lanes * numbers * DTYPES[kind].itemsize)
+    return room, code.address(room, kind, arrays.lane_numbers(code) * numbers)
+
+
+def copy(target: Value, source: Value, size: Value) -> None:
+    volatile = target.code.constant(False, "i1")
+    target.code.call("llvm.memcpy.p0.p0.i64", "void", False, target, source, size, volatile)
 
 
 def copy_lanes(target: Value, source: Value, size: Value) -> None:
     """In each lane, copy `size` bytes."""
-    code, tables = target.code, [table(a) for a in (target, source, size)]
-
-    def copy(lane: Index) -> None:
-        arguments = *(own(lane) for own in tables), code.constant(False, "i1")
-        code.call("llvm.memcpy.p0.p0.i64", "void", False, *arguments)
-
-    code.each(0, code.lanes, copy)
+    code, tables = target.code, [_table(a) for a in (target, source, size)]
+    code.each(0, code.lanes, lambda lane: copy(*(own(lane) for own in tables)))

@@ -31,24 +31,26 @@ class Translation:
         self.code, self.program, self.waiting = code, program, program.steps
         self.known: dict[int, Array] = {}
 
+    def _shared(self, variable: int, a: Array) -> Array:
+        return a.computed() if self.program.uses[variable] > 1 else a
+
     def provide(self, arguments: dict[int, Array]) -> None:
         known, steps, self.waiting = self.known, self.waiting, []
-        known.update(arguments)
+        known.update((i, self._shared(i, a)) for i, a in arguments.items())
         for step in steps:
             if not all(i in known for i in step.inputs):
                 self.waiting.append(step)
                 continue
             results = _write(self.code, step, [known[i] for i in step.inputs])
             for i, result in zip(step.outputs, results, strict=True):
-                known[i] = result.computed() if self.program.uses[i] > 1 else result
+                known[i] = self._shared(i, result)
         for i in (i for step in self.waiting for i in step.inputs if i in known):
             known[i] = known[i].computed()
 
 
 def translate(code: Code, program: Program, arguments: Sequence[Array]) -> list[Array]:
     translation = Translation(code, program)
-    pairs = enumerate(arguments)
-    translation.provide({i: a.computed() if program.uses[i] > 1 else a for i, a in pairs})
+    translation.provide(dict(enumerate(arguments)))
     return [translation.known[i] for i in program.results]
 
 

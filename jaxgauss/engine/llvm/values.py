@@ -8,6 +8,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from jaxgauss.engine.llvm.code import Code
+    from jaxgauss.engine.llvm.scratch import Room
 
 KINDS = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64", "bool": "i1"}
 DTYPES = {kind: np.dtype(name) for name, kind in KINDS.items()}
@@ -39,12 +40,20 @@ def _comparison(integer: str, real: str, fold: Any) -> Any:
 class Value:
     """A number: a vector with one entry for each lane if it is `varying`, or else a scalar."""
 
-    __slots__ = ("code", "kind", "known", "text", "varying")
+    __slots__ = ("code", "kind", "known", "rooms", "text", "varying")
 
     def __init__(
         self, code: "Code", text: str, kind: str, varying: bool, known: Any = None
     ) -> None:
         self.code, self.text, self.kind, self.varying, self.known = code, text, kind, varying, known
+        self.rooms: tuple[Room, ...] | None = None
+        """For an address, the working memory that it may point into. None stands for any."""
+
+    def into(self, *addresses: "Value") -> "Value":
+        """This address, marked as pointing wherever one of those does."""
+        if all(a.rooms is not None for a in addresses):
+            self.rooms = tuple(dict.fromkeys(room for a in addresses for room in a.rooms or ()))
+        return self
 
     @staticmethod
     def spelled(number: Any, kind: str) -> str:
