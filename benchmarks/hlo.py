@@ -1,4 +1,4 @@
-"""Counting what a program that XLA compiled for a GPU does, on the path where no branch is taken."""
+"""What a program that XLA compiled for a GPU does, on the path where no branch is taken."""
 
 import math
 import re

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,7 +12,6 @@ from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import batch
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.kernels.distances import divergence, divergence_low_rank, transport
-from jaxgauss.linalg import rules
 
 
 def kl_divergence(a: Gaussian, b: Gaussian) -> Array:
@@ -90,18 +88,6 @@ def _wasserstein(a: Gaussian, b: Gaussian) -> Array:
     first, second = a.structure, b.structure
     if isinstance(first, Independent) and isinstance(second, Independent):
         alike = isinstance(first, Isotropic) and isinstance(second, Isotropic)
-        shape = transport.squared_gap(_deviation(first), _deviation(second)) * (
-            a.dim if alike else 1
-        )
-    else:
-        shape = transport.squared_bures(first.factor(), second.factor())
-    return _length(a.mean - b.mean, shape)
-
-
-def _length(gap: Array, shape: Array) -> Array:
-    """sqrt(|gap|² + shape). A NaN stays out of the gradient of what it shares with others."""
-    gap = jnp.broadcast_to(gap, (*jnp.broadcast_shapes(gap.shape[:-1], shape.shape), gap.shape[-1]))
-    raw = jax.lax.stop_gradient((gap**2).sum(-1) + shape)
-    finite = jnp.isfinite(raw)
-    square = (jnp.where(finite[..., None], gap, 0) ** 2).sum(-1) + jnp.where(finite, shape, 0)
-    return jnp.where(finite, rules.safe_root(square), raw)
+        shape = transport.squared_gap(_deviation(first), _deviation(second))
+        return transport.length(a.mean - b.mean, shape * (a.dim if alike else 1))
+    return transport.full(first.root(), second.root(), a.mean, b.mean)

@@ -17,7 +17,7 @@ from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import arguments, batch, rounding
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.engine import thresholds
-from jaxgauss.kernels.densities import density, maps
+from jaxgauss.kernels.densities import maps
 from jaxgauss.kernels.updates import regression, update
 from jaxgauss.linalg import matmul
 
@@ -221,6 +221,5 @@ def _posterior(prior: Gaussian, matrix: Array, noise: Gaussian, z: Array) -> Pos
     else:
         lower, own = prior.structure.root(), noise.structure.root()
         result = update.posterior(matrix, lower, own, prior.mean, z, noise.mean)
-    lower, mean, distance, log_det = result
-    evidence = density.normal_log_density(distance, log_det, noise.dim)
+    lower, mean, evidence = result
     return Posterior(Gaussian(mean, Full(lower)), evidence)

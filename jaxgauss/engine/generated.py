@@ -143,7 +143,9 @@ def run(call: Call, platform: str, shape: Shape, operands: Sequence[Array]) -> l
     ]
     # llvmlite is slow to import, and only a program that runs generated code needs it.
     feeder: Any = importlib.import_module(f"jaxgauss.engine.llvm.{platform}")
-    found = feeder.launch(traced, layout, sizes, [*operands, *indices], types)
+    # XLA cannot see which operands the kernel reads, and would compute them all.
+    read = [a if traced.uses[i] else jnp.zeros(1, dtype) for i, a in enumerate(operands)]
+    found = feeder.launch(traced, layout, sizes, [*read, *indices], types)
 
     def joined(a: Array, use: Use) -> Array:
         merge = call.merge or (spans.pairwise_sum if use is Use.SUMMED else None)

@@ -36,12 +36,24 @@ def with_status(
     model: Gaussian, count: Array, empty: Array, options: Options, distance: Array
 ) -> Fit:
     """The fit of `model` to rows whose squared distances add up to `distance`."""
-    log_det = model.structure.log_determinant()
+    judged = model.structure.log_determinant(), too_fine(model.structure, model.mean)
+    return _fit(model, *judged, count, empty, options, distance)
+
+
+def _fit(
+    model: Gaussian,
+    log_det: Array,
+    fine: Array,
+    count: Array,
+    empty: Array,
+    options: Options,
+    distance: Array,
+) -> Fit:
     causes = {
         Status.EMPTY: empty,
         Status.NON_FINITE: jnp.isnan(log_det) | (log_det == jnp.inf),
         Status.SINGULAR: log_det == -jnp.inf,
-        Status.LOW_PRECISION: too_fine(model.structure, model.mean) | _underflows(count),
+        Status.LOW_PRECISION: fine | _underflows(count),
     }
     return Fit(
         model=model,
@@ -66,6 +78,15 @@ def too_fine(structure: Covariance, size: Array) -> Array:
 def _too_fine_kernel(lower: Array, size: Array) -> list[Array]:
     found = _too_fine(diagonal(lower)[None], lambda *a: density.distance(lower, *a), size)
     return [found[:, None].astype(size.dtype)]
+
+
+def _full_kernel(root: Array, mean: Array, error: Array, terms: Array) -> list[Array]:
+    """The plain estimate and all that its status needs, in one pass over the roots."""
+    divisor, empty, blank = terms[0]
+    lower = jnp.where(empty != 0, jnp.nan, root * (1 / divisor))
+    mean = jnp.where(blank != 0, jnp.nan, mean + error)
+    log_det = 2 * rules.logarithm(abs(diagonal(lower))).sum()
+    return [lower, mean, log_det, *_too_fine_kernel(*lax.stop_gradient((lower, mean)))]
 
 
 def _too_fine(
@@ -130,9 +151,20 @@ def estimate(
     count, size = summary.count, summary.mean.shape[-1]
     spent, empty = lost_to_ddof(count, summary.typical, options)
     divisor = jnp.sqrt(jnp.where(empty, 1, count - spent))
-    mean = summary.mean + summary.mean_error
-    mean = mean if options.mean is not None else jnp.where(count[..., None] == 0, jnp.nan, mean)
+    blank = (count == 0) & (options.mean is None)
     root = summary.root if root is None else root
+    unshrunk = options.rule is None and options.shrinkage is None
+    # At the estimate itself, the rows' squared distances add up to p (n - ddof).
+    distance = size * (count - spent)
+    if options.covariance == "full" and unshrunk:
+        terms = jnp.stack([a.astype(root.dtype) for a in (divisor, empty, blank)], -1)
+        rows = [a[..., None, :] for a in (summary.mean, summary.mean_error, terms)]
+        results = [(size, size), (1, size), (1, 1), (1, 1)]
+        lower, mean, log_det, fine = run(_full_kernel, [root, *rows], [], results)
+        model, judged = Gaussian(mean[..., 0, :], Full(lower)), (log_det, fine != 0)
+        return _fit(model, *(a[..., 0, 0] for a in judged), count, empty, options, distance)
+
+    mean = jnp.where(blank[..., None], jnp.nan, summary.mean + summary.mean_error)
     # An empty dataset's NaN must not flow back into the gradient of its neighbours' weights.
     scaled = root / jnp.expand_dims(divisor, range(divisor.ndim, root.ndim))
     scaled = jnp.where(jnp.expand_dims(empty, range(empty.ndim, root.ndim)), jnp.nan, scaled)
@@ -150,9 +182,8 @@ def estimate(
     else:
         deviation = safe_root((scaled**2).sum(-1)) if summary.full else scaled
         structure = Diagonal(deviation) if options.covariance == "diagonal" else pooled(deviation)
-    if options.rule is None and options.shrinkage is None:
-        # At the estimate, the rows' squared distances add up to p (n - ddof).
-        return with_status(Gaussian(mean, structure), count, empty, options, size * (count - spent))
+    if unshrunk:
+        return with_status(Gaussian(mean, structure), count, empty, options, distance)
 
     if options.shrinkage is None:
         rows = count / row_weight(summary.typical)

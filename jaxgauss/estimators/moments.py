@@ -110,6 +110,7 @@ class Moments:
             mean=mean,
             shrinkage=shrinkage,
             rank=rank,
+            missing="flag",
             max_iter=max_iter,
             tol=tol,
         )

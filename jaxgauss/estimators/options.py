@@ -86,14 +86,14 @@ def checked(
     dtype: np.dtype,
     columns: frames.Columns,
     *,
-    covariance: str = "full",
-    ddof: Any = 0,
-    mean: Any = None,
-    shrinkage: Any = None,
-    rank: int | None = None,
-    missing: str = "flag",
-    max_iter: int = 10_000,
-    tol: float | None = None,
+    covariance: str,
+    ddof: Any,
+    mean: Any,
+    shrinkage: Any,
+    rank: int | None,
+    missing: str,
+    max_iter: int,
+    tol: float | None,
 ) -> Options:
     """The options for models whose means have `shape` and `columns`."""
     checks.option("covariance", covariance, ["full", "diagonal", "isotropic", "low_rank"])

@@ -116,6 +116,7 @@ def fit_stream(
                     mean=mean,
                     shrinkage=shrinkage,
                     rank=rank,
+                    missing=missing,
                     max_iter=max_iter,
                     tol=tol,
                 )

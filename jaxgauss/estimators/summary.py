@@ -53,9 +53,9 @@ def _isolated_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def of_scatter(count: Array, typical: Any, sums: Scatter, origin: Array | None) -> Summary:
-    shift, offset, root = map(_isolated, sums)
-    count = jnp.broadcast_to(count, shift.shape[:-1])
-    mean, error = two_sum(jnp.where(count[..., None] == 0, 0, shift), offset)
+    mean, error, root = map(_isolated, sums)
+    count = jnp.broadcast_to(count, mean.shape[:-1])
+    mean, error = (jnp.where(count[..., None] == 0, 0, a) for a in (mean, error))
     if origin is not None:
         mean, lost = two_sum(jnp.broadcast_to(origin, mean.shape), mean)
         error = error + lost

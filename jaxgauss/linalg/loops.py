@@ -149,10 +149,12 @@ def triangularise(machine: Machine, matrix: Any, floor: Any) -> Any:
 
         dependent = machine.fold(lead, width, [abs(a[j, j])], larger)[0] <= floor[j,]
 
-        def rotate(step: Any) -> None:
+        def rotate(step: Any, peak: list[Any]) -> list[Any]:
             # Going from the last column to the first keeps the lower right block triangular.
             k = width - 1 - step
-            turn = machine.apply(rules.rotation, a[j, j], a[j, k], dependent)
+            # The largest entry so far does not wait for the last rotation, as the pivot does.
+            peak = larger(k, peak)
+            turn = machine.apply(rules.rotation, a[j, j], a[j, k], dependent, *peak)
 
             def mix(i: Any) -> None:
                 a[i, j], a[i, k] = machine.apply(rules.rotated, *turn, a[i, j], a[i, k])
@@ -160,8 +162,9 @@ def triangularise(machine: Machine, matrix: Any, floor: Any) -> Any:
             machine.each(j, lead, mix)
             if size > lead:
                 machine.each(k, size, mix)
+            return peak
 
-        machine.each(0, width - lead, rotate)
+        machine.fold(0, width - lead, [abs(a[j, j])], rotate)
 
     def finish(i: Any) -> None:
         copy(a, lower, i, i + 1)

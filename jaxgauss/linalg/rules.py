@@ -62,14 +62,20 @@ def logarithm(a: Array) -> Array:
     return jnp.where(a == 0, -jnp.inf, jnp.log(nonzero(a)))
 
 
-def rotation(kept: Array, cleared: Array, dependent: Array) -> tuple[Array, Array]:
-    """The cosine and sine that turn (kept, cleared) into (length, 0). A `dependent` row stays."""
+def rotation(
+    kept: Array, cleared: Array, dependent: Array, size: Array | None = None
+) -> tuple[Array, Array]:
+    """The cosine and sine that turn (kept, cleared) into (length, 0). A `dependent` row stays.
+
+    `size` is about the larger of the two, if that is known sooner than they are.
+    """
+    size = larger_magnitude(abs(kept), cleared) if size is None else size
+    still, tiny = dependent | ((cleared == 0) & (kept >= 0)), float(jnp.finfo(kept.dtype).tiny)
     # Without this scaling the squares could underflow, and the rotation would change lengths.
-    larger = lax.max(abs(kept), abs(cleared))
-    still = dependent | ((cleared == 0) & (kept >= 0))
-    kept, cleared = kept / larger, cleared / larger
-    inverse = lax.rsqrt(kept * kept + cleared * cleared)
-    return jnp.where(still, 1, kept * inverse), jnp.where(still, 0, cleared * inverse)
+    scale = 1 / jnp.clip(size, 2 * tiny, 0.5 / tiny)
+    kept, cleared = kept * scale, cleared * scale
+    length = lax.sqrt(cleared * cleared + kept * kept)
+    return jnp.where(still, 1, kept / length), jnp.where(still, 0, cleared / length)
 
 
 def rotated(cosine: Array, sine: Array, kept: Array, cleared: Array) -> tuple[Array, Array]:
@@ -79,9 +85,8 @@ def rotated(cosine: Array, sine: Array, kept: Array, cleared: Array) -> tuple[Ar
     take the residue for information.
     """
     own = cosine * cleared
-    rest = own + -sine * kept
-    # A sixteenth of it is too small to change `own` if it is below 4 to 8 eps times that.
-    rest = jnp.where(own + rest * 0.0625 == own, 0, rest)
+    rest = own - sine * kept
+    rest = jnp.where(abs(rest) < rounding(rest) * abs(own), 0, rest)
     return cosine * kept + sine * cleared, rest
 
 

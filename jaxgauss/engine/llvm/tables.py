@@ -72,7 +72,7 @@ class Table(Array):
         # Reading on into the next dataset does no harm, but the buffer's end must not be passed.
         overruns = code.anywhere(run.offset + numbers > end)
         places = moves.scattered(code.branch(overruns, lambda: [addresses], staged)[0], self.kind)
-        # Short tasks lie close together, so the next group's are fetched. Long ones fetch their own.
+        # Short tasks lie close together, and prefetch the next group's. Long ones their own.
         group = code.least(sizes.rows, sizes.segment_rows) * (code.lanes * self.width)
         lead = code.where(group <= thresholds.CHUNK_NUMBERS, group, 2 * numbers)
 

@@ -170,6 +170,10 @@ def _write(code: Code, step: Step, inputs: list[Array]) -> Sequence[Array]:
             starts = np.cumsum([0, *options["sizes"]]).tolist()
             moves = (shifted(len(shape), options["axis"], start) for start in starts)
             return [a.view(own.shape, move) for own, move in zip(step.types, moves, strict=False)]
+        case "unstack":
+            axis = options["axis"]
+            moves = (lambda *i, k=k: (*i[:axis], k, *i[axis:]) for k in range(a.shape[axis]))
+            return [a.view(shape, move) for move in moves]
         case "jaxgauss_take":
             a, order, depth = a.computed(), rest[0], len(rest[0].shape)
 

@@ -1,7 +1,7 @@
 """Loads and stores of 16 bytes, for a GPU thread that has a run of numbers to itself.
 
-A GPU moves 16 bytes at once only from an address that is a multiple of 16. A run may start anywhere,
-so the thread moves the aligned pieces that cover it, and shifts the numbers among its registers.
+A GPU moves 16 bytes at once only from an address that is a multiple of 16. A run may start
+anywhere, so the thread moves the aligned pieces that cover it, and shifts numbers among registers.
 """
 
 import math

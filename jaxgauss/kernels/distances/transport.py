@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxgauss.engine.primitive import run
 from jaxgauss.kernels.distances import procrustes
+from jaxgauss.kernels.factors.triangles import canonical_part
 from jaxgauss.linalg import product, rules
 
 
@@ -60,13 +61,22 @@ def _bures_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return (residual**2).sum(), 2 * slope.sum()
 
 
-def _kernel(a: Array, b: Array) -> list[Array]:
-    return [_bures(a, b)]
+def length(gap: Array, shape: Array) -> Array:
+    """sqrt(|gap|² + shape). A NaN stays out of the gradient of what it shares with others."""
+    gap = jnp.broadcast_to(gap, (*jnp.broadcast_shapes(gap.shape[:-1], shape.shape), gap.shape[-1]))
+    raw = lax.stop_gradient((gap**2).sum(-1) + shape)
+    finite = jnp.isfinite(raw)
+    square = (jnp.where(finite[..., None], gap, 0) ** 2).sum(-1) + jnp.where(finite, shape, 0)
+    return jnp.where(finite, rules.safe_root(square), raw)
 
 
-def squared_bures(a: Array, b: Array) -> Array:
-    """For canonical factors `a` and `b`, (..., p, p)."""
-    return run(_kernel, [a, b], [], [(1, 1)])[0][..., 0, 0]
+def _kernel(a: Array, b: Array, mean: Array, other: Array) -> list[Array]:
+    return [length(mean - other, _bures(canonical_part(a), canonical_part(b)))[:, None]]
+
+
+def full(a: Array, b: Array, mean: Array, other: Array) -> Array:
+    """The Wasserstein distance, from stored factors (..., p, p) and the two means."""
+    return run(_kernel, [a, b], [mean, other], [(1,)])[0][..., 0]
 
 
 def _independent_kernel(a: Array, b: Array) -> list[Array]:

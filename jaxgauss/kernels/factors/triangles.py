@@ -36,8 +36,12 @@ def signs(stored: Array) -> Array:
     return jnp.where(pivots < 0, -1, jnp.ones_like(pivots))
 
 
+def canonical_part(stored: Array) -> Array:
+    return lower_part(stored) * signs(stored)[None]
+
+
 def _canonical_kernel(stored: Array) -> list[Array]:
-    return [lower_part(stored) * signs(stored)[None]]
+    return [canonical_part(stored)]
 
 
 def canonical(stored: Array) -> Array:

@@ -10,8 +10,9 @@ from jaxgauss.linalg import diagonal, rules
 
 
 def factorise(raw: Array, total: Array, offset: Array) -> tuple[Array, Array, Array]:
-    """The factor of raw - totalᵀ offset, that matrix, and whether the factor kept its digits."""
-    gram = raw - total.T * offset
+    """The factor of raw - totalᵀ offset, its lower triangle, and whether the factor is sound."""
+    # What is never read is never summed, which frees half the registers of a pass over the rows.
+    gram = jnp.tril(raw - total.T * offset)
     lower = linalg.cholesky(gram)
     return lower, gram, linalg.kept_digits(lower, diagonal(raw))
 

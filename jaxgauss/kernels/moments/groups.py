@@ -187,10 +187,10 @@ def scatter(groups: Groups, x: Array, *, full: bool) -> tuple[Array, Scatter]:
         weight, total = sums[:, -1], sums[:, :-1]
     offset = total / rules.nonzero(weight)[:, None]
     if raw is None:
-        return weight, Scatter(
+        return weight, Scatter.about(
             shift, offset, rules.safe_root(groups.sum(_squares, (shift, offset), x))
         )
     root = _factor(*lax.stop_gradient((groups, x, shift, offset, total, raw)))
-    return weight, Scatter(
+    return weight, Scatter.about(
         shift, offset, factor.known(root, raw - total[..., None] * offset[:, None])
     )

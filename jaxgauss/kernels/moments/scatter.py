@@ -18,6 +18,7 @@ from jaxgauss.engine.primitive import run
 from jaxgauss.engine.rows import Block, Dataset
 from jaxgauss.kernels.factors import dependence, factor
 from jaxgauss.kernels.moments import gram
+from jaxgauss.kernels.moments.merge import two_sum
 from jaxgauss.kernels.moments.rows import Centre, rough_mean, weighted
 from jaxgauss.linalg import Triangle, diagonal, outer, product, rules
 
@@ -35,11 +36,14 @@ _FIT = Kind()
 
 
 class Scatter(NamedTuple):
-    """The mean is shift + offset, to more digits than one number holds."""
-
-    shift: Array
-    offset: Array
+    mean: Array
+    error: Array
+    """What rounding took from the mean."""
     root: Array
+
+    @classmethod
+    def about(cls, shift: Array, offset: Array, root: Array) -> "Scatter":
+        return cls(*two_sum(shift, offset), root)
 
 
 class _Sums(NamedTuple):
@@ -130,7 +134,7 @@ def _full(kind: Kind, dataset: Dataset, few: int) -> Scatter:
     else:
         root, rough, sound = gram.factorise(sums.raw, sums.total, centre.offset)
         root = repair(finite & ~sound, partial(_again, kind, dataset, centre, rank, rough), root)
-    return Scatter(centre.shift, centre.offset, jnp.where(finite, root, jnp.nan))
+    return Scatter.about(centre.shift, centre.offset, jnp.where(finite, root, jnp.nan))
 
 
 def _peaks(block: Block, centre: Centre) -> Array:
@@ -159,7 +163,7 @@ def _diagonal(dataset: Dataset) -> Scatter:
     underflow = float(jnp.finfo(squares.dtype).tiny) / rules.rounding(squares) * sums.rows
     sound = (squares > jnp.maximum(sums.raw / 16, underflow)).all()
     root = repair(~sound, partial(_column_roots, dataset, centre), jnp.sqrt(squares))
-    return Scatter(centre.shift, centre.offset, root)
+    return Scatter.about(centre.shift, centre.offset, root)
 
 
 def _kernel(*operands: Array, kind: Kind, full: bool, few: int) -> Scatter:
@@ -167,11 +171,11 @@ def _kernel(*operands: Array, kind: Kind, full: bool, few: int) -> Scatter:
     return _full(kind, Dataset(*operands), few) if full else _diagonal(Dataset(*operands))
 
 
-def _change_kernel(shift: Array, offset: Array, scale: Array, *rows: Array, full: bool) -> Any:
+def _change_kernel(mean: Array, error: Array, scale: Array, *rows: Array, full: bool) -> Any:
     # With centred rows d: d mean = Σ (w dx + dw d) / Σ w, and the scatter's tangent is the
     # symmetric part of Σ (2 w dx + dw d) dᵀ. The mean's own change drops out, because Σ w d = 0.
     x, moved, *weighting = rows
-    centred, pull, doubled = (x - shift) - offset, moved, 2 * moved
+    centred, pull, doubled = (x - mean) - error, moved, 2 * moved
     if weighting:
         weights, d_weights = weighting
         centred = jnp.where(weights == 0, 0, centred)
@@ -182,16 +186,16 @@ def _change_kernel(shift: Array, offset: Array, scale: Array, *rows: Array, full
 
 
 def _rule(results: Any, operands: Any, changes: Any, *, kind: Kind, full: bool, few: int) -> Any:
-    (shift, offset, root), (x, weights) = results, Dataset(*operands)
+    (mean, error, root), (x, weights) = results, Dataset(*operands)
     rows = [a for pair in zip(operands, changes, strict=True) for a in pair]
     matrices, shapes = (
-        [shift, offset, jnp.where(root[:1] == 0, 1, 2 * root[:1])],
-        [shift.shape, root.shape],
+        [mean, error, jnp.where(root[:1] == 0, 1, 2 * root[:1])],
+        [mean.shape, root.shape],
     )
     (pull,), (second,) = run(_change_kernel, matrices, rows, shapes, summed=True, full=full)
-    zero, count = jnp.zeros_like(shift), len(x) if weights is None else rules.nonzero(weights.sum())
+    zero, count = jnp.zeros_like(mean), len(x) if weights is None else rules.nonzero(weights.sum())
     d_root = factor.tangent(root, second) if full else second
-    return Scatter(zero, pull / count if kind.centred else zero, d_root)
+    return Scatter(pull / count if kind.centred else zero, zero, d_root)
 
 
 def scatter(x: Array, weights: Array | None, *, full: bool, kind: Kind = _FIT) -> Scatter:
@@ -204,10 +208,10 @@ def scatter(x: Array, weights: Array | None, *, full: bool, kind: Kind = _FIT) -
     results = [(1, size), (1, size), (size if full else 1, size)]
     few = min(_block_rows(count), size) if full and count <= size else 0
     options: dict[str, Any] = {"kind": kind, "full": full, "few": few}
-    shift, offset, root = run(
+    mean, error, root = run(
         _kernel, operands, [], results, tangent=_rule, datasets=len(operands), **options
     )
-    return Scatter(shift[..., 0, :], offset[..., 0, :], root if full else root[..., 0, :])
+    return Scatter(mean[..., 0, :], error[..., 0, :], root if full else root[..., 0, :])
 
 
 def row_factor(rows: Array, *, definite: bool = False, rare: bool = False) -> Array:

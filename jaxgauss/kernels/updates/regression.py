@@ -9,6 +9,7 @@ from jaxgauss import linalg
 from jaxgauss.engine.operations import repair
 from jaxgauss.engine.primitive import run
 from jaxgauss.kernels.densities import least_squares
+from jaxgauss.kernels.densities.density import HALF_LOG_TWO_PI, normal_log_density
 from jaxgauss.kernels.densities.maps import affine, times
 from jaxgauss.kernels.factors import factor
 from jaxgauss.kernels.moments.scatter import row_factor
@@ -51,16 +52,17 @@ def _exact(matrix: Array, exact: Array, lower: Array, mean: Array, z: Array) -> 
     noise = unused[..., None] * jnp.eye(size, dtype=lower.dtype)[(None,) * (unused.ndim - 1)]
     basis = matmul(factor.inverse(triangle + noise), rows.mT)
     rotated = times(basis, jnp.where(exact, z, 0)) * (1 - unused)
-    *result, log_det = update.posterior(
+    *result, evidence = update.posterior(
         triangle.mT, lower, noise, mean, rotated, jnp.zeros(size, lower.dtype)
     )
     independent = size - unused.sum(-1) == exact.sum(-1).astype(lower.dtype)
-    return *result, jnp.where(independent, log_det, -jnp.inf)
+    # The caller counts the constant of the density for every row, and so not for these places.
+    return *result, jnp.where(independent, evidence + size * HALF_LOG_TWO_PI, jnp.nan)
 
 
 def posterior(
     matrix: Array, lower: Array, deviation: Array, mean: Array, z: Array
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, Array, Array]:
     """As `update.posterior`, for noise with standard deviations `deviation` and a mean of zero.
 
     All operands have the same number of batch axes.
@@ -71,11 +73,11 @@ def posterior(
     residual = affine(-matrix, mean, z) * weight
     lower, shift, distance, log_det = _noisy(matrix * weight[..., None], lower, residual)
     log_det = log_det + 2 * jnp.log(deviation).sum(-1)
-    lower, mean, more_distance, more_log_det = lax.cond(
+    lower, mean, more = lax.cond(
         exact.any(),
         lambda lower, mean: _exact(matrix, exact, lower, mean, z),
-        lambda lower, mean: (lower, mean, jnp.zeros_like(distance), jnp.zeros_like(log_det)),
+        lambda lower, mean: (lower, mean, jnp.zeros_like(distance)),
         lower,
         mean + shift,
     )
-    return lower, mean, distance + more_distance, log_det + more_log_det
+    return lower, mean, normal_log_density(distance, log_det, matrix.shape[-2]) + more

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxgauss import linalg
 from jaxgauss.engine.operations import repair, take
 from jaxgauss.engine.primitive import run
+from jaxgauss.kernels.densities.density import normal_log_density
 from jaxgauss.kernels.factors import roots
 from jaxgauss.kernels.factors.dependence import Source
 from jaxgauss.kernels.factors.roots import Stack
@@ -105,13 +106,14 @@ def _posterior_kernel(
     _, image, floor, source = _image(matrix, lower, noise)
     residual = (z - offset).T - product(matrix, mean.T)
     found = observe.update(Joint(noise, image, None, lower), Rank(floor, source), residual)
-    return [found.lower, mean + found.shift.T, found.distance[:, None], found.log_determinant]
+    evidence = normal_log_density(found.distance, found.log_determinant, len(noise))
+    return [found.lower, mean + found.shift.T, evidence[:, None]]
 
 
 def posterior(
     matrix: Array, lower: Array, noise: Array, mean: Array, z: Array, offset: Array
-) -> tuple[Array, Array, Array, Array]:
-    """The factor and mean of y given z = A y + offset + e, and z's distance and log-determinant."""
-    results = [lower.shape[-2:], lower.shape[-1:], (1,), (1, 1)]
+) -> tuple[Array, Array, Array]:
+    """The factor and mean of y given z = A y + offset + e, and the log-density of z."""
+    results = [lower.shape[-2:], lower.shape[-1:], (1,)]
     found = run(_posterior_kernel, [matrix, lower, noise], [mean, z, offset], results)
-    return found[0], found[1], found[2][..., 0], found[3][..., 0, 0]
+    return found[0], found[1], found[2][..., 0]
