@@ -91,7 +91,7 @@ def _assembled(ptx: str, card: Card) -> tuple[int, ...]:
 
 def census(function: Callable[..., Any], arguments: Any, card: str) -> Census:
     """For `arguments` that need only have shapes and types."""
-    place = jax.sharding.SingleDeviceSharding(_device(card))
+    place = jax.sharding.make_single_device_sharding(_device(card))
     types = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), arguments
     )

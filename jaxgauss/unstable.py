@@ -115,11 +115,13 @@ def strip_locations(ctx: Any) -> None:
 
 
 def with_linear_algebra_as(ctx: Any, method: Rule) -> Any:
-    """A lowering context that replaces each factorisation or solve `f(*a)` by `method(f, *a)`."""
+    """A lowering context in which each factorisation or solve `f(*a)` is `method(name, f, *a)`."""
     usual = ctx.module_context
 
     def lower(own: Primitive, inner: Any, *operands: Any, **parameters: Any) -> Any:
-        rule = lower_fun(partial(method, partial(own.bind, **parameters)), own.multiple_results)
+        rule = lower_fun(
+            partial(method, own.name, partial(own.bind, **parameters)), own.multiple_results
+        )
         return rule(inner.replace(module_context=usual), *operands)
 
     calls = linalg.cholesky_p, linalg.eigh_p, linalg.qr_p, linalg.svd_p, linalg.triangular_solve_p

@@ -29,6 +29,14 @@ def test_main_job_refuses_too_few_samples(capsys):
 
 
 @pytest.mark.exhaustive
+def test_the_command_for_a_card_on_this_device(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.card", tmp_path, "--no-tests", "--bytes", "99999"]
+    subprocess.run([*command, "--rows", "gradient 2"], cwd=Path(__file__).parents[1], check=True)
+    table = (tmp_path / "figures.md").read_text("utf-8")
+    assert "| gradient B=3263 p=2 |" in table and "The faster for `gradient`" in table
+
+
+@pytest.mark.exhaustive
 def test_benchmark_compares_and_writes_json(tmp_path):
     path = tmp_path / "figures.json"
     command = [sys.executable, "-m", "benchmarks", "--repeats", "1", "--json", path]

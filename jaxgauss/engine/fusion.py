@@ -1,13 +1,18 @@
-"""Short reductions for code that runs on XLA, which is slow to reduce a short axis."""
+"""Hints for code that runs on XLA, which is slow to reduce a short axis and may repeat work."""
 
 from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgauss.engine import operations, thresholds
+
+
+def stored(a: Array) -> Array:
+    """`a`, which a CPU is to compute once for all its readers. A GPU had better not store it."""
+    return lax.optimization_barrier(a) if operations.target.value == "cpu" else a
 
 
 def _is_written_out(length: int) -> bool:

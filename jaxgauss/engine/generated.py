@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgauss.engine import operations, partition, spans, thresholds
+from jaxgauss.engine import operations, partition, program, spans, thresholds
 from jaxgauss.engine.call import Call, Per, Shape, point_count
-from jaxgauss.engine.llvm import program
 from jaxgauss.engine.llvm.layout import Layout, Operand, Sharing, Sizes, Use
 from jaxgauss.engine.llvm.values import KINDS
 from jaxgauss.engine.operations import Reading
@@ -82,6 +81,9 @@ def _suits(call: Call, platform: str, layout: Layout, sizes: Sizes) -> bool:
         many = sizes.tasks >= device.busy
         if sizes.rows > thresholds.SEGMENT_ROWS * (8 if many else 1):
             return False
+    pairs = zip(layout.operands, sizes.lengths, strict=True)
+    if any(own.sharing is Sharing.INDEXED and n > spans.MOST_ROWS for own, n in pairs):
+        return False
     results = sum(math.prod(own.shape) for own in layout.results)
     entries = results + sum(math.prod(own.shape) for own in layout.operands)
     if call.datasets:

@@ -38,21 +38,26 @@ reading: Any = jax.make_user_context(default_value=Reading())
 _rare: Any = jax.make_user_context(default_value=False)
 
 
-def _any_mapped(operands: Sequence[Array], axes: Sequence[int]) -> tuple[Array, None]:
-    return anywhere(operands[0]), None
+def _any_mapped(operands: Sequence[Array], axes: Sequence[int], rarely: bool) -> tuple[Array, None]:
+    return anywhere(operands[0], rarely=rarely), None
 
 
 _anywhere = unstable.primitive(
-    "anywhere", types=lambda a: a, lower=lambda _, a: [a], evaluate=lambda a: a, batch=_any_mapped
+    "anywhere",
+    types=lambda a, **_: a,
+    lower=lambda _, a, **__: [a],
+    evaluate=lambda a, **_: a,
+    batch=_any_mapped,
 )
 
 
-def anywhere(test: Array) -> Array:
+def anywhere(test: Array, *, rarely: bool = False) -> Array:
     """Whether `test` holds for this problem or for any that runs in step with it.
 
     A branch or a loop must go the same way for all of those, so it asks this, and then selects.
+    If it holds only `rarely`, a back end may go on as if it did not, and start again if it did.
     """
-    return _anywhere.bind(jnp.any(test))
+    return _anywhere.bind(jnp.any(test), rarely=rarely)
 
 
 def repair(
@@ -69,7 +74,9 @@ def repair(
             better = method()
         return jax.tree.map(lambda new, old: jnp.where(failed, new, old), better, usual)
 
-    return selected() if always else lax.cond(anywhere(failed), selected, lambda: usual)
+    if always:
+        return selected()
+    return lax.cond(anywhere(failed, rarely=True), selected, lambda: usual)
 
 
 def loop(count: int, step: Callable[[Array, Values], Values], state: Values) -> Values:
@@ -172,8 +179,17 @@ class Operation(abc.ABC):
     def library(self, *matrices: Any) -> Array:
         """The same on XLA, where the loops are too long to write out."""
 
+    def by_entries(self, *matrices: Any) -> Array:
+        """The same on XLA, written out."""
+        shape, given = (
+            self.shape(*(a.shape for a in matrices)),
+            (_Entries(a.shape, a) for a in matrices),
+        )
+        entries = self.loops(Machine(matrices[0].dtype), *given)
+        return jnp.stack([entries[index] for index in np.ndindex(shape)]).reshape(shape)
+
     def steps(self, *shapes: Any) -> float:
-        """The multiplications in the loops, or infinity if XLA should never write them out."""
+        """The multiplications that `by_entries` writes, or infinity if it is never to be used."""
         return np.inf
 
     def tangent(self, result: Array, operands: Any, tangents: Any) -> Array:
@@ -184,19 +200,20 @@ class Operation(abc.ABC):
         """The operand in which it is linear comes as None."""
         raise NotImplementedError
 
+    def is_written_out(self, *shapes: Any) -> bool:
+        """On XLA. A GPU fuses such code into one launch. A CPU would only be slow to compile it."""
+        small = 2 * self.steps(*shapes) <= thresholds.WRITTEN_OUT_STEPS
+        return small and target.value == "accelerator" and not _rare.value
+
     def __call__(self, *matrices: Array) -> Array:
-        # A GPU fuses written-out code into one launch. A CPU would only be slow to compile it.
-        small = self.steps(*(a.shape for a in matrices)) <= thresholds.WRITTEN_OUT_STEPS
-        written_out = small and target.value == "accelerator" and not _rare.value
+        written_out = self.is_written_out(*(a.shape for a in matrices))
         return _loops.bind(*matrices, operation=self, written_out=written_out)
 
 
 def _on_xla(*matrices: Array, operation: Operation, written_out: bool) -> Array:
-    shape = operation.shape(*(a.shape for a in matrices))
-    if not written_out or 0 in shape:
+    if not written_out or 0 in operation.shape(*(a.shape for a in matrices)):
         return operation.library(*matrices)
-    entries = operation.loops(Machine(matrices[0].dtype), *(_Entries(a.shape, a) for a in matrices))
-    return jnp.stack([entries[index] for index in np.ndindex(shape)]).reshape(shape)
+    return operation.by_entries(*matrices)
 
 
 def _loops_jvp(primals: Any, tangents: Any, *, operation: Operation, **_: Any) -> Any:

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss import unstable
-from jaxgauss.engine import generated, lapack, operations, partition, xla
+from jaxgauss.engine import generated, libraries, operations, partition, xla
 from jaxgauss.engine.call import Call, Kernel, Per, Result, Shape, configured
 from jaxgauss.engine.derivatives import FromResults, Pullback, Pushforward
 
@@ -238,7 +238,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, call: Call, needs: Any) -> A
 
     labels = (_labels(call, [t.shape for t in types]) for types in (ctx.avals_in, ctx.avals_out))
     with jax.enable_x64(jax.enable_x64.value or ctx.avals_in[0].dtype == np.float64):
-        ctx = lapack.unbatched(ctx) if platform == "cpu" else ctx
+        ctx = libraries.within_limits(ctx, platform)
         return partition.lower(ctx, lambda _, *own: call.feed(on_backend, *own), *labels, *operands)
 
 

@@ -10,6 +10,9 @@ from jax import Array, lax
 
 from jaxgauss.engine import operations, thresholds
 
+MOST_ROWS = 2_000_000_000
+"""Rows are counted in 32 bits, and a loop may step a little past the last."""
+
 
 def span(width: int) -> int:
     """Rows of a long table to take at once, if each gives rise to `width` numbers."""
@@ -36,7 +39,7 @@ def _window(start: Array, span: int, count: int, axis: int) -> tuple[Callable[..
 def by_points(function: Callable[..., Array], *points: Array) -> Array:
     """`function(*points)`, which treats each row of (n or 1, k) alone, without storing all n."""
     count, length = max(map(len, points)), span(points[0].shape[1])
-    if count <= length or operations.target.value == "llvm":
+    if not length < count <= MOST_ROWS or operations.target.value == "llvm":
         return function(*points)
 
     def advance(index: Array, whole: Array) -> Array:

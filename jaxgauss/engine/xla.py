@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgauss.engine import operations
+from jaxgauss.engine import hopeful, operations
 from jaxgauss.engine.call import Call, Shape
 
 
 def run(call: Call, platform: str, problems: Shape, operands: Sequence[Array]) -> Sequence[Array]:
-    function = call.evaluate
+    function = call.evaluate if platform == "cpu" else partial(hopeful.run, call.evaluate)
     if call.stacked:
+        function = call.evaluate
         whole = (jnp.broadcast_to(a, problems + a.shape[-2:]) for a in operands)
         operands = [a.reshape(math.prod(problems), *a.shape[-2:]) for a in whole]
     else:

@@ -123,7 +123,7 @@ def _as_groups(data: Data, options: Options, axes: Axes) -> Fit:
     count, size = data.x.shape[-2:]
     known = () if options.mean is None else options.mean[0].shape[:-1]
     batch = np.broadcast_shapes(data.weights.shape[:-1], known)
-
+    inputs.check_rows(math.prod(batch) * count, 'a batch under missing="em"', "fit it in parts")
     labels = jnp.arange(math.prod(batch) * count) // count
     groups = Groups.of(labels, flatten(data.weights, batch, 1).ravel(), math.prod(batch), axes)
     mean = jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, size)), options.mean)

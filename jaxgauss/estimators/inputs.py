@@ -10,6 +10,7 @@ from jaxgauss import checks
 from jaxgauss.checks import frames
 from jaxgauss.engine import shards
 from jaxgauss.engine.shards import Axes, WithRows
+from jaxgauss.engine.spans import MOST_ROWS
 
 
 class Data(NamedTuple):
@@ -76,6 +77,11 @@ def table(x: Any, weights: Any, mean: Any = None) -> Table:
             if not checks.is_traced(valid):
                 checks.refuse("weights", {"are negative or not finite": ~valid.all(-1)})
     return Table(rows, own, checks.float_type(values, arrays), frames.columns(x))
+
+
+def check_rows(count: int, holder: str, advice: str) -> None:
+    if count > MOST_ROWS:
+        raise ValueError(f"{holder} has {count:,} rows, above the limit of {MOST_ROWS:,}; {advice}")
 
 
 def padded(x: Array, weights: Array | None) -> tuple[Array, Array | None]:

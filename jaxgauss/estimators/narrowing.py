@@ -14,7 +14,7 @@ from jaxgauss import checks
 from jaxgauss.checks import frames
 from jaxgauss.checks.narrowing import difference, is_wider, lost
 from jaxgauss.engine import shards
-from jaxgauss.estimators.inputs import Data, Table
+from jaxgauss.estimators.inputs import Data, Table, check_rows
 from jaxgauss.estimators.membership import BATCHED, Batched, Membership
 
 
@@ -32,6 +32,7 @@ def rounded(
     table: Table, missing: str, axes: shards.Axes, members: Membership = BATCHED
 ) -> tuple[Data, Source]:
     x, weights, dtype, columns = table
+    check_rows(x.shape[-2], "x", "use fit_stream, or merge the Moments of its parts")
     if not x.size:
         return Data(checks.cast(x, dtype), _cast(weights, dtype), None), Source(columns)
     if isinstance(x, Array) and is_wider(x, dtype):

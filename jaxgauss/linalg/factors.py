@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgauss.engine.operations import Machine, Operation, repair
+from jaxgauss.engine import thresholds
+from jaxgauss.engine.operations import Machine, Operation, repair, target
 from jaxgauss.linalg import library, loops, rules
-from jaxgauss.linalg.products import Triangle, inverse, product, solve
+from jaxgauss.linalg.products import Triangle, divide, inverse, product, solve
 
 _PROBES = 8
 
@@ -73,9 +74,13 @@ def kept_digits(lower: Array, variances: Array, limit: float = rules.LOST_UNITS)
     sure = (variances / square).prod() < limit / math.e
 
     def probed() -> Array:
-        probes = np.random.default_rng(0).standard_normal((size, _PROBES)) / _PROBES**0.5
-        probes = jnp.asarray(probes if size > _PROBES else np.eye(size), lower.dtype)
-        return ((solve(lower, probes * lax.sqrt(variances)[:, None]) ** 2).sum(1) < limit).all()
+        deviations = lax.sqrt(variances)
+        if size <= _PROBES:
+            rows = divide(lower, on_diagonal(deviations))
+        else:
+            probes = np.random.default_rng(0).standard_normal((size, _PROBES)) / _PROBES**0.5
+            rows = solve(lower, jnp.asarray(probes, lower.dtype) * deviations[:, None])
+        return ((rows**2).sum(1) < limit).all()
 
     return repair(sound & ~sure, probed, sound, light=True)
 
@@ -153,7 +158,7 @@ class _Triangularise(Operation):
 
     def steps(self, *shapes: Any) -> float:
         (size, width), (lead,), *_ = shapes
-        return lead * (width - lead) * (size + 4)
+        return 2 * lead * (width - lead) * (size + 4)
 
     def loops(self, machine: Machine, *matrices: Any) -> Any:
         return loops.triangularise(machine, *matrices[:2])
@@ -173,6 +178,15 @@ def triangularise(matrix: Array, floor: Array) -> Array:
     allows. Row j counts as dependent on those above it if no more than `floor[j]` is left of it.
     """
     return _Triangularise()(matrix, lax.stop_gradient(floor))
+
+
+def rotates_well(size: int, width: int, lead: int) -> bool:
+    """Whether `triangularise` is fast for a matrix of this shape, with `lead` rows to clear."""
+    if target.value == "accelerator":
+        # Unless it is written out, each rotation is several launches.
+        return _Triangularise().is_written_out((size, width), (lead,))
+    # LAPACK cannot skip the known zeros.
+    return size - lead <= 4 * thresholds.LIBRARY_ORDER
 
 
 def dependence_share(rows: Array) -> float:

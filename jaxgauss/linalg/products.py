@@ -80,8 +80,14 @@ class _Solve(Operation):
         return shapes[1]
 
     def steps(self, *shapes: Any) -> float:
-        size, width = shapes[1]
-        return size * (size + 1) * width / (6 if self.triangular else 2)
+        size = shapes[1][0]
+        return size * (size + 1) * (size / 6 if self.triangular else 1 / 2)
+
+    def by_entries(self, *matrices: Any) -> Array:
+        (lower, right), method = matrices, super().by_entries
+        if self.triangular:
+            return method(lower, right)
+        return jax.vmap(lambda column: method(lower, column[:, None])[:, 0], 1, 1)(right)
 
     def loops(self, machine: Machine, *matrices: Any) -> Any:
         lower, right = matrices

@@ -18,8 +18,8 @@ from jaxgauss.engine.llvm import ffi, modules
 from jaxgauss.engine.llvm.code import ALIGNMENT, Code
 from jaxgauss.engine.llvm.feeder import Feeder
 from jaxgauss.engine.llvm.layout import Layout, Sizes
-from jaxgauss.engine.llvm.program import Program
 from jaxgauss.engine.llvm.values import Value
+from jaxgauss.engine.program import Program
 
 _lock = threading.Lock()
 _engines: dict[str, Any] = {}

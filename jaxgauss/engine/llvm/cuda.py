@@ -13,7 +13,7 @@ from jaxgauss.engine.llvm import modules, wide
 from jaxgauss.engine.llvm.code import Code
 from jaxgauss.engine.llvm.feeder import Feeder
 from jaxgauss.engine.llvm.layout import Layout, Sizes
-from jaxgauss.engine.llvm.program import Program
+from jaxgauss.engine.program import Program
 
 THREADS = 64
 """In a block. Small blocks spread a short batch over more of the card."""

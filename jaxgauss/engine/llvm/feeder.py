@@ -12,10 +12,10 @@ from jaxgauss.engine.llvm import arrays, moves, wide
 from jaxgauss.engine.llvm.arrays import Array, Stored
 from jaxgauss.engine.llvm.code import Code
 from jaxgauss.engine.llvm.layout import Layout, Operand, Sharing, Sizes, Use
-from jaxgauss.engine.llvm.program import Program
 from jaxgauss.engine.llvm.tables import Segment, Table
 from jaxgauss.engine.llvm.translate import Translation
 from jaxgauss.engine.llvm.values import DTYPES, Value
+from jaxgauss.engine.program import Program
 
 
 class _Buffers(NamedTuple):

@@ -16,9 +16,9 @@ from jaxgauss.engine.llvm import arrays, elementary
 from jaxgauss.engine.llvm.arrays import Array, Passed, Registers, Stored
 from jaxgauss.engine.llvm.code import Code
 from jaxgauss.engine.llvm.machine import REDUCTIONS, Machine, plus, reduced
-from jaxgauss.engine.llvm.program import Program, Step
 from jaxgauss.engine.llvm.values import DTYPES, KINDS, REAL, Value
 from jaxgauss.engine.llvm.views import affine, broadcast, clamped, padded_axis, shifted, window
+from jaxgauss.engine.program import Program, Step
 
 
 class Translation:

@@ -43,7 +43,7 @@ def factor(stack: Stack) -> Array:
     """The canonical factor."""
     head, rows, floor, _ = stack
     # Up to three rows, rotating is no slower than squaring.
-    if len(rows) <= 3:
+    if len(rows) <= 3 and linalg.rotates_well(len(rows), sum(rows.shape), len(rows)):
         return _rotated(stack)
     square = outer(rows)
     if head is not None:

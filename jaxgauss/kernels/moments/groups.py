@@ -164,7 +164,8 @@ def _note_members(state: Any, _: None, labels: Array, fresh: Array) -> Any:
     member, end = state
     end = end + fresh.sum(dtype=jnp.int32)
     numbers = end - len(labels) + jnp.arange(len(labels), dtype=jnp.int32)
-    return member.at[labels].set(numbers, mode="drop", wrap_negative_indices=False), end
+    # Of several writes to one place, a GPU keeps any. The largest is the same in every run.
+    return member.at[labels].max(numbers, mode="drop", wrap_negative_indices=False), end
 
 
 def scatter(groups: Groups, x: Array, *, full: bool) -> tuple[Array, Scatter]:

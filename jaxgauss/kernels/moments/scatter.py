@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxgauss import linalg
 from jaxgauss.engine import thresholds
 from jaxgauss.engine.call import configured
+from jaxgauss.engine.fusion import stored
 from jaxgauss.engine.operations import repair
 from jaxgauss.engine.primitive import run
 from jaxgauss.engine.rows import Block, Dataset
@@ -59,8 +60,8 @@ class _Sums(NamedTuple):
 
 
 def _sums(block: Block, centre: Centre, *, second: str) -> _Sums:
-    # Generated code stores what two steps read, so by columns. XLA stores what passes a barrier.
-    columns = lax.optimization_barrier(centre.of(block)).T
+    # Generated code stores what two steps read, so by columns.
+    columns = stored(centre.of(block)).T
     ones = block.live.astype(block.x.dtype)
     weights = ones if block.weights is None else block.weights
     total = (columns.T if block.weights is None else columns.T * lax.sqrt(weights)).sum(0)[None]

@@ -169,9 +169,8 @@ def tangent(
 def _coupled(joint: Joint, rank: Rank, residual: Array) -> Update:
     seen, hidden = len(joint.seen), len(joint.hidden)
     informs = seen >= thresholds.INFORMATION_COUNT and 4 * seen >= hidden
-    # LAPACK cannot skip the zeros of the joint root, so at large orders its QR is far slower.
-    large = hidden > 4 * thresholds.LIBRARY_ORDER
-    return (_inform if informs or large else rotate)(joint, rank, residual)
+    rotates = not informs and linalg.rotates_well(seen + hidden, seen + hidden, seen)
+    return (rotate if rotates else _inform)(joint, rank, residual)
 
 
 @_coupled.defjvp

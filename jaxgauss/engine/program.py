@@ -22,6 +22,7 @@ class Step(NamedTuple):
     outputs: list[int]
     types: list[Any]
     """Of the outputs."""
+    primitive: Any = None
 
 
 class Program:
@@ -39,9 +40,11 @@ class Program:
                 self.uses.update(set(step.inputs))
         self.steps = [step for step in self.steps if not live.isdisjoint(step.outputs)]
 
-    def _add(self, name: str, parameters: Any, inputs: list[int], types: list[Any]) -> list[int]:
+    def _add(
+        self, name: str, parameters: Any, inputs: list[int], types: list[Any], primitive: Any = None
+    ) -> list[int]:
         outputs = [next(self._numbers) for _ in types]
-        self.steps.append(Step(name, parameters, inputs, outputs, types))
+        self.steps.append(Step(name, parameters, inputs, outputs, types, primitive))
         return outputs
 
     def _constant(self, numbers: Any, own: Any) -> int:
@@ -61,9 +64,8 @@ class Program:
             if name in _CALLS:
                 outputs = self._inline(equation.params[_CALLS[name]], inputs)
             else:
-                outputs = self._add(
-                    name, equation.params, inputs, [v.aval for v in equation.outvars]
-                )
+                types = [v.aval for v in equation.outvars]
+                outputs = self._add(name, equation.params, inputs, types, equation.primitive)
             known.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
