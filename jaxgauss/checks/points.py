@@ -57,13 +57,17 @@ def dataset_shaped(x: Array, model: Any) -> Array:
     return x
 
 
-def as_mask(observed: Any, x: Array, model: Any, like: frames.Columns = None) -> Array | None:
+def as_mask(
+    observed: Any, x: Array, model: Any, like: frames.Columns = None, name: str = "x"
+) -> Array | None:
     """A mask for the points `x`, which came with the columns `like`. A missing entry is false."""
     if observed is None:
         return None
     mask = in_order("observed", observed, model.columns or like, like=like, fill=False)
     if mask.dtype != bool:
-        raise TypeError(f"observed must be a boolean mask like x, but its type is {mask.dtype}")
+        raise TypeError(
+            f"observed must be a boolean mask like {name}, but its type is {mask.dtype}"
+        )
     mask = as_vector("observed", mask, model.dim)
-    batch_shape(model=model.batch_shape, x=x.shape[:-1], observed=mask.shape[:-1])
+    batch_shape(model=model.batch_shape, **{name: x.shape[:-1]}, observed=mask.shape[:-1])
     return mask

@@ -17,7 +17,7 @@ from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import arguments, batch, rounding
 from jaxgauss.distributions.gaussian import Gaussian
 from jaxgauss.engine import thresholds
-from jaxgauss.kernels.densities import maps
+from jaxgauss.kernels.densities import density, maps
 from jaxgauss.kernels.updates import regression, update
 from jaxgauss.linalg import matmul
 
@@ -76,15 +76,28 @@ class LinearGaussian:
         columns = prior.columns and self.noise.columns and prior.columns + self.noise.columns
         return _named(rounding.checked_result("the mean", both, prior, self.noise), columns)
 
-    def posterior(self, prior: Gaussian, z: Any) -> Posterior:
+    def reverse(self, prior: Gaussian) -> "LinearGaussian":
+        """How y depends on z when it follows `prior`: `posterior` for every z at once (1-49, 1-50).
+
+        Its matrix (..., p, q) is the gain, and its noise has the posterior covariance.
+        """
+        matrix, noise = _reverse(prior, self._checked(prior), self.noise)
+        noise = rounding.checked_result("the mean", noise, prior, self.noise)
+        return LinearGaussian(matrix, _named(noise, prior.columns))
+
+    def posterior(self, prior: Gaussian, z: Any, *, observed: Any = None) -> Posterior:
         """The Gaussian of y given `z` (..., q) (1-49, 1-50), and the log-density of z.
 
         O(q p (q + p)), or O(q p²) under diagonal or isotropic noise. The covariance is computed
         once for all the z that share it. Where z has no density, as when exact observations repeat
         each other, the evidence is NaN.
+
+        `observed` is a boolean mask like `z`. The other entries are ignored, whatever they hold.
         """
         matrix = self._checked(prior)
         outputs = self.noise.columns or self._rows
+        if observed is not None:
+            return self._partly_seen(prior, matrix, z, observed)
         exact, z = read("z", z, outputs, prior.dtype, self.noise.dtype, matrix.dtype)
         z = arguments.refusing_overflow("z", exact, z)
         z = checks.as_vector("z", z, self.noise.dim, "; give one value for each row of the matrix")
@@ -100,6 +113,29 @@ class LinearGaussian:
             state, evidence = self._judged(prior, matrix, exact.reshape(z.shape), z, result)
         state = rounding.checked_result("the mean", state, prior, self.noise)
         return Posterior(_named(state, prior.columns), evidence)
+
+    def _partly_seen(self, prior: Gaussian, matrix: Array, given: Any, observed: Any) -> Posterior:
+        """Each missing entry becomes a reading of zero, from unit noise that ignores the state."""
+        names = self.noise.columns or self._rows
+        exact, z = read("z", given, names, prior.dtype, self.noise.dtype, matrix.dtype)
+        z = checks.as_vector("z", z, self.noise.dim, "; give one value for each row of the matrix")
+        like = frames.columns(given, names, point=True)
+        seen = checks.as_mask(observed, z, replace(self.noise, columns=names), like, name="z")
+        assert seen is not None
+        checks.batch_shape(
+            prior=prior.batch_shape, matrix=matrix.shape[:-2], observed=seen.shape[:-1]
+        )
+        rows, noise = _masked(matrix, self.noise, seen)
+        if not checks.is_traced(seen, exact) and narrowing.is_wider(exact, z.dtype):
+            z = np.where(checks.fetched(seen), checks.fetched(exact), 0)
+            # Under jax_enable_x64 it came as a list, and must not widen the result.
+            z = z.astype(matrix.dtype) if jax.enable_x64.value else z
+        else:
+            z = jnp.where(*jnp.broadcast_arrays(seen, z), 0)
+        state, evidence = LinearGaussian(rows, self.noise._passed_on(noise)).posterior(prior, z)
+        return self._judged_by_matrix(
+            prior, matrix, Posterior(state, _without_unseen(evidence, seen))
+        )
 
     def _judged(
         self, prior: Gaussian, matrix: Array, exact: Any, z: Array, result: Posterior
@@ -207,6 +243,24 @@ def _joint(prior: Gaussian, matrix: Array, noise: Gaussian) -> Gaussian:
         jnp.concatenate([batch.broadcast(prior.mean, mean.shape[:-1]), mean], -1),
         Full(jnp.concatenate([batch.broadcast(top, shared), bottom], -2)),
     )
+
+
+@batch.program(None, 2, None)
+def _reverse(prior: Gaussian, matrix: Array, noise: Gaussian) -> tuple[Array, Gaussian]:
+    roots = prior.structure.root(), noise.structure.root()
+    gain, lower, offset = update.reverse(matrix, *roots, prior.mean, noise.mean)
+    return gain, Gaussian(offset, Full(lower))
+
+
+@batch.program(2, None, 1)
+def _masked(matrix: Array, noise: Gaussian, seen: Array) -> tuple[Array, Gaussian]:
+    masked = Gaussian(jnp.where(seen == 0, 0, noise.mean), noise.structure.masked(seen))
+    return jnp.where(seen[..., None] == 0, 0, matrix), masked
+
+
+@batch.program(0, 1)
+def _without_unseen(evidence: Array, seen: Array) -> Array:
+    return evidence + density.HALF_LOG_TWO_PI * (1 - seen).sum(-1)
 
 
 @batch.program(None, 2, None, 1)

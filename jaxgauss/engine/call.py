@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,6 +55,18 @@ def point_count(operands: Sequence[Any], ranks: Sequence[int]) -> int:
     return np.broadcast_shapes((1,), *counts)[0]
 
 
+class Steps(NamedTuple):
+    """A kernel that is a loop over the rows of its datasets. See `engine.scans`."""
+
+    kernel: Kernel
+    """One step, which takes one row of each dataset."""
+    results: tuple[Shape, ...]
+    """Of one step."""
+    carried: int
+    """How many of the first results become the operands after the datasets, for the next step."""
+    reverse: bool
+
+
 @dataclass(frozen=True)
 class Call:
     """All operands have the same number of batch axes."""
@@ -75,6 +87,7 @@ class Call:
     """How many of the first operands the kernel reads through `engine.rows`."""
     merge: Callable[[Array], Array] | None = None
     """If the datasets may be cut up: how to get each result from a stack of the parts' results."""
+    steps: Steps | None = None
     stacked: bool = False
     """Whether the kernel takes all problems at once, along a first axis."""
     sums_points: bool = False

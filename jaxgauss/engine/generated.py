@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxgauss.engine import operations, partition, program, spans, thresholds
-from jaxgauss.engine.call import Call, Per, Shape, point_count
+from jaxgauss.engine.call import Call, Per, Result, Shape, Steps, point_count
 from jaxgauss.engine.llvm.layout import Layout, Operand, Sharing, Sizes, Use
 from jaxgauss.engine.llvm.values import KINDS
 from jaxgauss.engine.operations import Reading
@@ -21,6 +21,7 @@ from jaxgauss.engine.operations import Reading
 _CHOSEN_BY = {"cpu": ("auto", "llvm"), "cuda": ("llvm",)}
 _LIBRARY_CALLS = {"eigh", "qr", "svd"}
 """A kernel that calls LAPACK, as some do at large orders, is XLA's."""
+_Plan = tuple[Call, Layout, Sizes]
 
 
 @cache
@@ -70,7 +71,7 @@ def _segments(call: Call, device: _Device, problems: int, count: int) -> tuple[i
 def _operand(a: Array, use: Use, block: int, problems: int) -> Operand:
     own = math.prod(a.shape[:-2])
     sharing = Sharing.SHARED if own == 1 else Sharing.OWN if own == problems else Sharing.INDEXED
-    count = {Use.WHOLE: a.shape[-2], Use.POINTS: block, Use.ROWS: 1}[use]
+    count = {Use.POINTS: block, Use.ROWS: 1}.get(use, a.shape[-2])
     return Operand((count, a.shape[-1]), sharing, use)
 
 
@@ -94,14 +95,8 @@ def _suits(call: Call, platform: str, layout: Layout, sizes: Sizes) -> bool:
     return entries <= device.entries
 
 
-def run(call: Call, platform: str, shape: Shape, operands: Sequence[Array]) -> list[Array] | None:
-    """For operands as `Call.feed` arranges them. None if the work is better left to XLA."""
-    if not call.generated or call.backend not in _CHOSEN_BY.get(platform, ()):
-        return None
-    dtype, problems, points = operands[0].dtype, math.prod(shape), point_count(operands, call.ranks)
-    if not all(a.size for a in operands) or any(0 in own.shape for own in call.outputs):
-        return None
-    device = _DEVICES[platform]
+def _plan(call: Call, device: _Device, problems: int, operands: Sequence[Array]) -> _Plan:
+    points = point_count(operands, call.ranks)
     block = device.block if 2 * points > device.block else 0
     count = operands[0].shape[-2] if call.datasets else points
     segments, length = _segments(call, device, problems, count)
@@ -115,7 +110,7 @@ def run(call: Call, platform: str, shape: Shape, operands: Sequence[Array]) -> l
     ]
     results = {Per.POINT: Use.POINTS, Per.SUM: Use.SUMMED} if block else {}
     layout = Layout(
-        KINDS[dtype.name],
+        KINDS[operands[0].dtype.name],
         tuple(_operand(a, use, block, problems) for a, use in zip(operands, uses, strict=True)),
         tuple(
             Operand(own.in_kernel(block or points), Sharing.OWN, results.get(own.per, Use.WHOLE))
@@ -124,22 +119,64 @@ def run(call: Call, platform: str, shape: Shape, operands: Sequence[Array]) -> l
         block,
         bool(block or call.merge),
     )
-    lengths = [math.prod(a.shape[:-2]) for a in operands]
-    sizes = Sizes(problems * segments, segments, count, length, lengths)
+    return call, layout, Sizes(problems * segments, segments, count, length, _lengths(operands))
+
+
+def _plan_steps(call: Call, steps: Steps, problems: int, operands: Sequence[Array]) -> _Plan:
+    """The call is that of one step. It keeps the whole state, which the next step needs."""
+    kept = tuple(sorted({*range(steps.carried), *call.kept}))
+    uses = (
+        [Use.POINTS] * call.datasets + [Use.CARRIED] * steps.carried + [Use.WHOLE] * len(operands)
+    )
+    layout = Layout(
+        KINDS[operands[0].dtype.name],
+        tuple(_operand(a, use, 1, problems) for a, use in zip(operands, uses, strict=False)),
+        tuple(
+            Operand(steps.results[i], Sharing.OWN, Use.CARRIED if i < steps.carried else Use.POINTS)
+            for i in kept
+        ),
+        block=1,
+        segmented=False,
+        reverse=steps.reverse,
+    )
+    results, count = tuple(Result(own, Per.PROBLEM) for own in steps.results), operands[0].shape[-2]
+    step = replace(call, kernel=steps.kernel, results=results, kept=kept, datasets=0, steps=None)
+    return step, layout, Sizes(problems, 1, count, count, _lengths(operands))
+
+
+def _lengths(operands: Sequence[Array]) -> list[int]:
+    return [math.prod(a.shape[:-2]) for a in operands]
+
+
+def run(call: Call, platform: str, shape: Shape, operands: Sequence[Array]) -> list[Array] | None:
+    """For operands as `Call.feed` arranges them. None if the work is better left to XLA."""
+    if not call.generated or call.backend not in _CHOSEN_BY.get(platform, ()):
+        return None
+    if not all(a.size for a in operands) or any(0 in own.shape for own in call.outputs):
+        return None
+    dtype, problems, wanted = operands[0].dtype, math.prod(shape), call.kept
+    if call.steps:
+        call, layout, sizes = _plan_steps(call, call.steps, problems, operands)
+    else:
+        call, layout, sizes = _plan(call, _DEVICES[platform], problems, operands)
     shapes = tuple(own.shape for own in layout.operands)
-    reading = Reading(platform != "cpu", bool(call.datasets) and length > thresholds.SEGMENT_ROWS)
+    long = bool(call.datasets) and sizes.segment_rows > thresholds.SEGMENT_ROWS
+    bare, reading = replace(call, point_axes=(), backend=""), Reading(platform != "cpu", long)
     if not _suits(call, platform, layout, sizes) or not (
-        traced := _program(replace(call, point_axes=(), backend=""), shapes, dtype, reading)
+        traced := _program(bare, shapes, dtype, reading)
     ):
         return None
     indices = [
         jnp.broadcast_to(jnp.arange(n, dtype=jnp.int32).reshape(a.shape[:-2]), shape)
-        for a, n, own in zip(operands, lengths, layout.operands, strict=True)
+        for a, n, own in zip(operands, sizes.lengths, layout.operands, strict=True)
         if own.sharing is Sharing.INDEXED
     ]
     types = [
         jax.ShapeDtypeStruct(
-            (problems, *((count, own[1]) if use is Use.POINTS else (segments, *own))), dtype
+            (problems, sizes.rows, math.prod(own) // layout.block)
+            if use is Use.POINTS
+            else (problems, sizes.segments, *own),
+            dtype,
         )
         for own, _, use in layout.results
     ]
@@ -151,7 +188,10 @@ def run(call: Call, platform: str, shape: Shape, operands: Sequence[Array]) -> l
 
     def joined(a: Array, use: Use) -> Array:
         merge = call.merge or (spans.pairwise_sum if use is Use.SUMMED else None)
-        return a if use is Use.POINTS else jax.vmap(merge)(a) if merge and segments > 1 else a[:, 0]
+        if use is Use.POINTS:
+            return a
+        return jax.vmap(merge)(a) if merge and sizes.segments > 1 else a[:, 0]
 
+    results = zip(call.kept, found, layout.results, strict=True)
     with operations.on_xla(platform):
-        return [joined(a, own.use) for a, own in zip(found, layout.results, strict=True)]
+        return [joined(a, own.use) for i, a, own in results if i in wanted]

@@ -19,7 +19,7 @@ from jax import Array
 
 from jaxgauss import unstable
 from jaxgauss.engine import generated, libraries, operations, partition, xla
-from jaxgauss.engine.call import Call, Kernel, Per, Result, Shape, configured
+from jaxgauss.engine.call import Call, Kernel, Per, Result, Shape, Steps, configured
 from jaxgauss.engine.derivatives import FromResults, Pullback, Pushforward
 
 
@@ -44,6 +44,7 @@ def run(
     tangent: Kernel | None = None,
     datasets: int = 0,
     merge: Callable[[Array], Array] | None = None,
+    steps: Steps | None = None,
     generated: bool = True,
     stacked: bool = False,
     summed: bool = False,
@@ -84,6 +85,7 @@ def run(
         tangent=tangent and configured(tangent, **options),
         datasets=datasets,
         merge=merge,
+        steps=steps,
         stacked=stacked,
         sums_points=summed,
     )

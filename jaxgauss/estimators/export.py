@@ -8,6 +8,7 @@ from jaxgauss.covariances import Diagonal, Full, Isotropic, LowRank
 from jaxgauss.distributions.gaussian import Gaussian, PrincipalAxes
 from jaxgauss.distributions.linear import LinearGaussian, Posterior
 from jaxgauss.distributions.mixture import Mixture
+from jaxgauss.distributions.state_space import Paths, States, StateSpace
 from jaxgauss.estimators.gradient_check import GradientCheck
 from jaxgauss.estimators.moments import Moments
 from jaxgauss.estimators.result import Fit
@@ -16,13 +17,16 @@ from jaxgauss.estimators.summary import Summary
 
 def register() -> None:
     """Serialised programs hold these names, so a class that is renamed must keep its old one."""
-    for node in Diagonal, Fit, Full, Gaussian, Isotropic, LinearGaussian, LowRank, Mixture, Moments:
+    structures = Diagonal, Full, Isotropic, LowRank
+    for node in *structures, Fit, Gaussian, LinearGaussian, Mixture, Moments, StateSpace:
         jax.export.register_pytree_node_serialization(
             node,
             serialized_name=f"jaxgauss.{node.__name__}",
             serialize_auxdata=lambda static: json.dumps(static).encode(),
-            deserialize_auxdata=lambda stored: tuple(json.loads(stored)),
+            deserialize_auxdata=lambda stored: tuple(
+                tuple(a) if isinstance(a, list) else a for a in json.loads(stored)
+            ),
         )
-    for named in GradientCheck, Posterior, PrincipalAxes, Summary:
+    for named in GradientCheck, Paths, Posterior, PrincipalAxes, States, Summary:
         name = f"jaxgauss.{named.__name__}"
         jax.export.register_namedtuple_serialization(named, serialized_name=name)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from tqdm.auto import tqdm
 
 from jaxgauss import checks
 from jaxgauss.checks import frames
@@ -25,6 +24,7 @@ from jaxgauss.estimators.inputs import Data
 from jaxgauss.estimators.mixture_step import Form, Parameters, Rows, expect, step
 from jaxgauss.estimators.narrowing import rounded
 from jaxgauss.estimators.options import mixture_parameters, tolerance
+from jaxgauss.estimators.progress import advance, bar
 from jaxgauss.estimators.result import Fit, reported
 from jaxgauss.kernels.densities.density import HALF_LOG_TWO_PI
 from jaxgauss.status import Status
@@ -33,8 +33,6 @@ _MOST_COMPONENTS, _MOST_RESTARTS, _MOST_STARTS = 2**16, 10_000, 2**20
 """Limits on k, on `restarts` and on their product, since all the starts run side by side."""
 _SPARE_COMPONENTS = 1024
 """Up to this, k may exceed the number of rows, so that a short dataset gets a status."""
-
-_bars: list[Any] = []
 
 
 class _Plan(NamedTuple):
@@ -119,13 +117,8 @@ def fit_mixture(
     progress = bool(progress) and are_plain(jax.tree.leaves((data, init, added)))
     plan = _Plan(covariance, missing, k, restarts, max_iter, tol**0.5, progress)
     start = mixture_start.chances(key, k, restarts, dtype) if init is None else init
-    with tqdm(unit=" steps", disable=not progress) as bar:
-        _bars.append(bar)
-        try:
-            return reported(_fit(data, start, added, plan=plan, axis_name=axes), source)
-        finally:
-            jax.effects_barrier()
-            _bars.remove(bar)
+    with bar(progress):
+        return reported(_fit(data, start, added, plan=plan, axis_name=axes), source)
 
 
 def _added(variance: Any, table: inputs.Table) -> Array:
@@ -137,12 +130,6 @@ def _added(variance: Any, table: inputs.Table) -> Array:
     if not checks.is_traced(valid):
         checks.refuse("added_variance", {"is negative or not finite": ~valid})
     return jnp.where(valid[..., None], added, jnp.nan)
-
-
-def _report(running: Array) -> None:
-    for bar in _bars[-1:]:
-        bar.set_postfix(running=int(running), refresh=False)
-        bar.update()
 
 
 def _standardised(form: Form, x: Array, weights: Array | None) -> tuple[Rows, Array, Array]:
@@ -211,7 +198,7 @@ def _fit(data: Data, init: Any, added: Any, *, plan: _Plan, axes: shards.Axes) -
         )
 
     outcome = iteration.iterate(
-        partial(step, form), start, rows, max_iter, tol, _report if progress else None
+        partial(step, form), start, rows, max_iter, tol, advance if progress else None
     )
     outcome = _best(form, outcome, rows, restarts) if restarts > 1 else outcome
     found = iteration.implicit(partial(step, form), max_iter, axes, outcome.parameters, rows)

@@ -83,6 +83,22 @@ class Moments:
             _out_of_range=flags[0] | flags[-1] if flags else None,
         )
 
+    def decay(self, factor: Any) -> "Moments":
+        """The moments with every weight times `factor`, from 0 to 1, which broadcasts. O(p²).
+
+        To forget old rows exponentially, call this before each `merge` of new ones.
+        """
+        factor = checks.as_array("factor", factor)
+        checks.batch_shape(self=self.mean.shape[:-1], factor=factor.shape)
+        valid = (factor >= 0) & (factor <= 1)
+        if not checks.is_traced(valid):
+            checks.refuse("factor", {"is not between 0 and 1": ~valid})
+        # Rounding the factor itself would lose the digits of its difference from 1.
+        parts = (
+            checks.cast(checks.as_array("factor", a), self.mean.dtype) for a in (factor, 1 - factor)
+        )
+        return replace(_decay(self, *parts), columns=self.columns, _out_of_range=self._out_of_range)
+
     def fit(
         self,
         *,
@@ -186,6 +202,16 @@ def _merge(*parts: Moments) -> Moments:
         for part, power in zip(parts, own, strict=True)
     )
     return Moments(summary.merged(*scaled), exponent)
+
+
+@shards.program(lambda moments, *factors: [moments.summary.count.ndim, *(a.ndim for a in factors)])
+def _decay(moments: Moments, factor: Array, lost: Array) -> Moments:
+    sums = moments.summary.broadcast(factor.shape)
+    exponent, factor, lost = jnp.broadcast_arrays(moments._exponent, factor, lost)
+    sums = summary.decayed(sums, jnp.where((factor >= 0) & (lost >= 0), factor, jnp.nan), lost)
+    # Weights that have grown tiny move into the exponent, so that they never underflow.
+    power = jnp.where((sums.count > 0) & (sums.count < 2.0**-32), -16, 0).astype(exponent.dtype)
+    return Moments(summary.reweighted(sums, power_of_two(-power / 2)), exponent + power)
 
 
 @shards.program(lambda moments, options: (moments.summary.count.ndim, options.leading()))

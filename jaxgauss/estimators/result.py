@@ -22,7 +22,7 @@ class Fit(Generic[Model]):
     """A fitted batch. Each array has one entry for each dataset."""
 
     model: Model
-    """A `Gaussian`, or from `fit_mixture` a `Mixture`."""
+    """A `Gaussian`, a `Mixture` or a `StateSpace`."""
     status: Array
     """A `Status`, as an integer."""
     count: Array
@@ -55,13 +55,13 @@ class Fit(Generic[Model]):
         return self
 
 
-def _failures(status: Any) -> str:
+def _failures(status: Any, own: dict[Status, str] | None = None) -> str:
     status = checks.fetched(status)
     if not status.any():
         return ""
     lines = [
         f"{np.count_nonzero(found):,} {cause.name}{checks.positions(found)}: {words}."
-        for cause, words in EXPLANATIONS.items()
+        for cause, words in (EXPLANATIONS | (own or {})).items()
         if (found := status == cause).any()
     ]
     head = f"{np.count_nonzero(status):,} of {status.size:,} datasets are not {Status.OK.name}."
@@ -86,8 +86,13 @@ def with_weights_restored(fit: Fit, exponent: Any) -> Fit:
     return replace(fit, count=count, log_likelihood=likelihood)
 
 
-def reported(fit: Fit, source: Source) -> Fit:
-    """`fit` in the terms of its input, after one warning for all its failures in a direct call."""
+def reported(
+    fit: Fit, source: Source, explanations: dict[Status, str] | None = None, expected: Any = None
+) -> Fit:
+    """`fit` in the terms of its input, after one warning for all its failures in a direct call.
+
+    `expected` holds the statuses as the warning is to count them, if some failures are no news.
+    """
     if source.exponent is not None:
         fit = with_weights_restored(fit, source.exponent)
     if source.out_of_range is not None:
@@ -96,9 +101,10 @@ def reported(fit: Fit, source: Source) -> Fit:
         fit = replace(fit, status=jnp.where(blamed, int(Status.LOW_PRECISION), fit.status))
     if source.columns:
         fit = replace(fit, model=fit.model.with_columns(source.columns))
-    if not checks.is_traced(fit) and (message := _failures(fit.status)):
+    status = fit.status if expected is None else expected
+    if not checks.is_traced(fit) and (message := _failures(status, explanations)):
         warnings.warn(message, FitWarning, stacklevel=3)
-        if (checks.fetched(fit.status) == Status.COLLAPSED).any():
+        if hasattr(fit.model, "components") and (checks.fetched(status) == Status.COLLAPSED).any():
             components = replace(fit.model.components, _collapsed=True)
             fit = replace(fit, model=replace(fit.model, components=components))
     return fit

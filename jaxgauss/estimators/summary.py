@@ -140,6 +140,19 @@ def reweighted(summary: Summary, root: Array) -> Summary:
     )
 
 
+def decayed(summary: Summary, factor: Array, lost: Array) -> Summary:
+    """The same rows with their weights times `factor`, which is 1 - `lost`.
+
+    A factor near 1 subtracts a little, with the rounding carried along so that it cannot pile up.
+    """
+    near, root = factor > 0.5, safe_root(factor)
+    far = reweighted(summary, root)
+    share = jnp.expand_dims(lost / (1 + root), range(root.ndim, summary.root.ndim))
+    count = two_sum(summary.count, summary.count_error * factor - lost * summary.count)
+    roots = two_sum(summary.root, summary.root_error * (1 - share) - share * summary.root)
+    return where(near, Summary(*count, summary.mean, summary.mean_error, *roots, far.typical), far)
+
+
 def about(summary: Summary, mean: Array, error: Array) -> Summary:
     """The same data, with the scatter taken about a known mean."""
     summary = summary.broadcast(mean.shape[:-1])

@@ -22,6 +22,7 @@ from jaxgauss.linalg.factors import (
 from jaxgauss.linalg.library import matmul
 from jaxgauss.linalg.products import (
     Triangle,
+    cancelled,
     divide,
     inverse,
     mirrored,
@@ -33,6 +34,7 @@ from jaxgauss.linalg.products import (
 
 __all__ = [
     "Triangle",
+    "cancelled",
     "cholesky",
     "covariance_tangent",
     "dependence_floor",

@@ -154,7 +154,7 @@ def cholesky(matrix: Array) -> Array:
 @dataclass(frozen=True)
 class _Triangularise(Operation):
     def shape(self, *shapes: Any) -> tuple[int, ...]:
-        return shapes[0][0], shapes[0][0]
+        return shapes[0][0], min(shapes[0])
 
     def steps(self, *shapes: Any) -> float:
         (size, width), (lead,), *_ = shapes
@@ -176,6 +176,7 @@ def triangularise(matrix: Array, floor: Array) -> Array:
     With q = len(floor), `matrix` is [[N, B], [C, L]]: N is q × q and canonical, and L is canonical
     or has no rows. Column j of C is zero wherever that of N is, and below it the triangle of L
     allows. Row j counts as dependent on those above it if no more than `floor[j]` is left of it.
+    Any rows after those of a square matrix are only rotated along, and then there is no derivative.
     """
     return _Triangularise()(matrix, lax.stop_gradient(floor))
 

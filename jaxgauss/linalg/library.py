@@ -73,7 +73,7 @@ def _rotated(matrix: Array, floor: Array) -> Array:
 
 
 def triangularise(matrix: Array, floor: Array, rank: Array | None = None) -> Array:
-    if len(matrix) <= thresholds.LIBRARY_ORDER:
+    if len(matrix) <= thresholds.LIBRARY_ORDER or len(matrix) > matrix.shape[1]:
         return _rotated(matrix, floor)
     if rank is not None:
         return _of_known_rank(matrix[:, len(matrix) :], floor, rank)

@@ -138,7 +138,7 @@ def triangularise(machine: Machine, matrix: Any, floor: Any) -> Any:
     """By Givens rotations. See `linalg.triangularise`."""
     (size, width), (lead,) = matrix.shape, floor.shape
     machine.plan(lead * (width - lead) * (size + 4))
-    a, lower = machine.empty(matrix.shape), machine.empty((size, size))
+    a, lower = machine.empty(matrix.shape), machine.empty((size, min(size, width)))
 
     def copy(source: Any, target: Any, i: Any, stop: Any) -> None:
         machine.each(0, stop, lambda j: target.__setitem__((i, j), source[i, j]))
@@ -168,9 +168,10 @@ def triangularise(machine: Machine, matrix: Any, floor: Any) -> Any:
 
     def finish(i: Any) -> None:
         copy(a, lower, i, i + 1)
-        machine.each(i + 1, size, lambda j: lower.__setitem__((i, j), machine.number(0)))
+        machine.each(i + 1, lower.shape[1], lambda j: lower.__setitem__((i, j), machine.number(0)))
 
     machine.each(0, size, lambda i: copy(matrix, a, i, width))
     machine.each(0, lead, clear_row)
-    machine.each(0, size, finish)
+    machine.each(0, lower.shape[1], finish)
+    machine.each(lower.shape[1], size, lambda i: copy(a, lower, i, width))
     return lower

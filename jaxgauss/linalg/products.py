@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgauss.engine.operations import Machine, Operation
 from jaxgauss.linalg import library, loops, rules
@@ -64,6 +64,16 @@ def product(a: Array | Triangle, b: Array | Triangle) -> Array:
     """a b, for two matrices or for two stacks of them of one length."""
     (left, left_side), (right, right_side) = _marked(a), _marked(b)
     return _Product((left_side, right_side))(left, right)
+
+
+def cancelled(whole: Array, a: Array | Triangle, b: Array | Triangle) -> Array:
+    """The product a b, which is `whole`, with zero where only rounding is left of its terms."""
+    terms = product(
+        *(Triangle(abs(lax.stop_gradient(x)), side) for x, side in map(_marked, (a, b)))
+    )
+    # The tangent of such an entry is more than rounding, and stays.
+    residue = jnp.where(abs(whole) < rules.rounding(whole) * terms, whole, 0)
+    return whole - lax.stop_gradient(residue)
 
 
 def outer(a: Array | Triangle) -> Array:

@@ -198,12 +198,32 @@ def lane_numbers(code: Code) -> Value:
 class Passed:
     """Arrays that leave a branch or go round a loop: small ones as values, others by address."""
 
-    def __init__(self, code: Code, types: Sequence[Any], varying: Sequence[bool]) -> None:
-        self.code = code
-        self.types = [
-            (t.shape, KINDS[t.dtype.name], v) for t, v in zip(types, varying, strict=True)
-        ]
-        self.small = [is_small(code, math.prod(t.shape)) for t in types]
+    def __init__(self, code: Code, types: Sequence[tuple[Shape, str, bool]]) -> None:
+        """Each type is a shape, a kind and whether it varies."""
+        self.code, self.types = code, types
+        self.small = [is_small(code, math.prod(own[0])) for own in types]
+
+    @classmethod
+    def of(cls, code: Code, types: Sequence[Any], varying: Sequence[bool]) -> "Passed":
+        pairs = zip(types, varying, strict=True)
+        return cls(code, [(t.shape, KINDS[t.dtype.name], v) for t, v in pairs])
+
+    def loop(self, state: Sequence[Array], going: Any, step: Any) -> list[Array]:
+        """`while going(state): state = step(state)`."""
+        code, types = self.code, self.types
+        # A step reads one copy of each large array and writes the other. Then they change places.
+        large = [i for i, small in enumerate(self.small) if not small]
+        spare, count = [Stored(code, *types[i]).base for i in large], len(large)
+
+        def advance(now: list[Value]) -> list[Value]:
+            old: list[Any] = self.unpack(now[count:])
+            spares = {i: Stored(code, *types[i], now[k]) for k, i in enumerate(large)}
+            new = self.pack(step(old), lambda i, a, _: spares[i].fill(a))
+            return [old[i].base for i in large] + new
+
+        start = self.pack(state, lambda i, a, _: Stored(code, *types[i]).fill(a))
+        last = code.repeat(spare + start, lambda now: going(self.unpack(now[count:])), advance)
+        return self.unpack(last[count:])
 
     def pack(self, given: Sequence[Array], store: Any = lambda i, a, v: a.stored(v)) -> list[Value]:
         values = []

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxgauss.engine.llvm import arrays, moves, wide
-from jaxgauss.engine.llvm.arrays import Array, Stored
+from jaxgauss.engine.llvm.arrays import Array, Passed, Registers, Stored
 from jaxgauss.engine.llvm.code import Code
 from jaxgauss.engine.llvm.layout import Layout, Operand, Sharing, Sizes, Use
 from jaxgauss.engine.llvm.tables import Segment, Table
@@ -59,8 +59,11 @@ class Feeder:
         tables: dict[int, Any] = {
             i: a for i, a in arguments.items() if self.used[i].use is Use.POINTS
         }
-        self.translation.provide({i: a for i, a in arguments.items() if i not in tables})
+        state = {i: a for i, a in arguments.items() if self.used[i].use is Use.CARRIED}
+        self.translation.provide({i: a for i, a in arguments.items() if i not in tables | state})
         results = list(zip(self.program.results, layout.results, self.buffers.results, strict=True))
+        if layout.block == 1:
+            return self._take_steps(tables, state, results)
         ready = [own for own in results if own[1].use is Use.WHOLE and own[0] in known]
         for variable, _, base in ready:
             self._store(known[variable], base)
@@ -75,9 +78,11 @@ class Feeder:
             )
         elif operand.sharing is Sharing.SHARED:
             problem = code.constant(0, "i64")
-        if operand.use is not Use.WHOLE:
+        if operand.use in (Use.POINTS, Use.ROWS):
             segment = self.segment._replace(problem=problem, problems=self.sizes.lengths[i])
             return Table(base, self.kind, operand.shape[1], self.sizes, segment)
+        if operand.sharing is Sharing.SHARED:
+            return Stored(code, operand.shape, self.kind, False, base)
         numbers = math.prod(operand.shape)
         if code.lanes == 1:
             run = wide.Run(base, self.kind, problem * numbers, numbers)
@@ -137,3 +142,34 @@ class Feeder:
         code.each(0, (longest + (block - 1)) // block, step)
         for (*_, base), total in sums.items():
             self._store(total, base)
+
+    def _take_steps(self, tables: dict[int, Table], state: dict[int, Array], results: Any) -> None:
+        """Writes the loop over single rows, in which the first results are the next `state`."""
+        code, sizes, known = self.code, self.sizes, self.translation.known
+        places = [i for i, own in enumerate(self.layout.operands) if own.use is Use.CARRIED]
+        types = [(self.layout.operands[i].shape, self.kind, code.lanes > 1) for i in places]
+        zero = code.constant(0, self.kind)
+
+        def counter(value: Value) -> Array:
+            return Registers(code, (), "i64", False, [value])
+
+        def step(now: list[Array]) -> list[Array]:
+            done = now[-1][()]
+            row = sizes.rows - 1 - done if self.layout.reverse else done
+            rows = {i: table.read(row, 1) for i, table in tables.items()}
+            self.translation.provide(rows | dict(zip(places, now, strict=False)))
+            for variable, _, base in results[len(places) :]:
+                new = known[variable]
+                Table(base, self.kind, new.size, sizes, self.segment).write_row(row, new)
+            return [*(known[own[0]] for own in results[: len(places)]), counter(done + 1)]
+
+        # A part of the state that no step reads has no buffer.
+        start = [
+            state.get(i) or Array(code, *own, lambda *_: zero)
+            for i, own in zip(places, types, strict=True)
+        ]
+        last = Passed(code, [*types, ((), "i64", False)]).loop(
+            [*start, counter(code.constant(0, "i64"))], lambda now: now[-1][()] < sizes.rows, step
+        )
+        for a, (*_, base) in zip(last[:-1], results, strict=False):
+            self._store(a, base)

@@ -14,6 +14,7 @@ class Use(enum.Enum):
     WHOLE = "it is loaded or stored once for each task"
     POINTS = "the feeder passes it through the kernel, a block of points at a time"
     ROWS = "the kernel reads its rows itself"
+    CARRIED = "each step over the rows gives its value for the next"
     SUMMED = "a result that is added up over the blocks of points"
 
 
@@ -32,6 +33,8 @@ class Layout(NamedTuple):
     """The points in a block, or 0 if no operand comes in blocks."""
     segmented: bool
     """Whether a problem may be several tasks."""
+    reverse: bool = False
+    """Whether steps go from the last row to the first."""
 
     @property
     def inputs(self) -> int:

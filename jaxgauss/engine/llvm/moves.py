@@ -109,8 +109,15 @@ def gathered(code: Code, shape: tuple[int, ...], kind: str, places: Places, ahea
 
 
 def scatter(a: Array, places: Places) -> None:
-    """The reverse, for an array of at least 128 bits."""
+    """The reverse, which writes no more than the array."""
     code, small = a.code, arrays.is_small(a.code, a.size)
+    if a.size < _narrowest(a.kind):
+        for offset in range(a.size):
+            vector = code.splat(a.flat(offset))
+            for lane in range(code.lanes):
+                entry = code.emit(f"extractelement {vector}, i32 {lane}", a.kind)
+                code.store(entry, places(lane, offset))
+        return
     a = a.computed() if small else a.stored(a.varying)
 
     def tile(start: Any, width: int) -> None:

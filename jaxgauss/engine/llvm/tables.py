@@ -101,3 +101,10 @@ class Table(Array):
         moves.scatter(block, moves.scattered(code.where(short, copy, addresses), self.kind))
         size = rows * (self.width * DTYPES[self.kind].itemsize)
         code.branch(short, list, lambda: moves.copy_lanes(addresses, copy, size))
+
+    def write_row(self, index: Value, row: Array) -> None:
+        """`row` may have any shape."""
+        run = self._run(index)
+        if self.code.lanes == 1:
+            return moves.store_alone(row, run)
+        moves.scatter(row, moves.scattered(run.address(0), self.kind))

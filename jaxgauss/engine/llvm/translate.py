@@ -223,7 +223,7 @@ def _cond(code: Code, step: Step, test: Value, inputs: list[Array]) -> list[Arra
         raise NotImplementedError("a branch must be the same in every lane; see `anywhere`")
     usual, rare = map(Program, step.parameters["branches"])
     flags = [a.varying for a in inputs]
-    passed = Passed(code, step.types, list(map(max, usual.varying(flags), rare.varying(flags))))
+    passed = Passed.of(code, step.types, list(map(max, usual.varying(flags), rare.varying(flags))))
     ways = (lambda own=own: passed.pack(translate(code, own, inputs)) for own in (usual, rare))
     return passed.unpack(code.branch(test.to("i1"), *ways))
 
@@ -236,22 +236,12 @@ def _while(code: Code, options: Any, inputs: list[Array]) -> list[Array]:
     while flags != before:
         after = body.varying([a.varying for a in fixed[first:]] + flags)
         before, flags = flags, list(map(max, flags, after))
-    passed = Passed(code, options["body_jaxpr"].out_avals, flags)
-    # A step reads one copy of each large array and writes the other. Then the two change places.
-    large = [i for i, small in enumerate(passed.small) if not small]
-    spare = [Stored(code, *passed.types[i]).base for i in large]
+    passed = Passed.of(code, options["body_jaxpr"].out_avals, flags)
 
-    def going(now: list[Value]) -> Value:
-        value = translate(code, test, fixed[:first] + passed.unpack(now[len(large) :]))[0][()]
+    def going(now: list[Array]) -> Value:
+        value = translate(code, test, fixed[:first] + now)[0][()]
         if value.varying:
             raise NotImplementedError("a loop must end in every lane at once; see `anywhere`")
         return value
 
-    def advance(now: list[Value]) -> list[Value]:
-        old: list[Any] = passed.unpack(now[len(large) :])
-        new = translate(code, body, fixed[first:] + old)
-        spares = {i: Stored(code, *passed.types[i], now[k]) for k, i in enumerate(large)}
-        return [old[i].base for i in large] + passed.pack(new, lambda i, a, _: spares[i].fill(a))
-
-    start = passed.pack(state, lambda i, a, _: Stored(code, *passed.types[i]).fill(a))
-    return passed.unpack(code.repeat(spare + start, going, advance)[len(large) :])
+    return passed.loop(state, going, lambda now: translate(code, body, fixed[first:] + now))

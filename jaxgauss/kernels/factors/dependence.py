@@ -130,10 +130,15 @@ def is_clear(lower: Array) -> Array:
     return linalg.kept_digits(unit, (unit**2).sum(1), limit)
 
 
+def rotated(rows: Array) -> Array:
+    """The factor of rows [L, V] in which L is a canonical factor, by rotations alone."""
+    return linalg.triangularise(rows, 4 * linalg.dependence_floor(rows))
+
+
 @jax.custom_jvp
 def widened(rows: Array) -> Array:
     """`ranked`, for rows [L, V] in which L is a canonical factor."""
-    lower = linalg.triangularise(rows, 4 * linalg.dependence_floor(rows))
+    lower = rotated(rows)
     if len(lower) == 1:
         return lower
     # A row that is already dependent counts as one of its own.

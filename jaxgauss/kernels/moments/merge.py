@@ -18,6 +18,12 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, lax.stop_gradient((a - (total - part)) + (b - part))
 
 
+def accumulated(total: tuple[Array, Array], term: Array) -> tuple[Array, Array]:
+    """A running sum and its error, with one more term. An infinite sum has no error."""
+    value, lost = two_sum(total[0], term + total[1])
+    return value, jnp.where(jnp.isfinite(value), lost, 0)
+
+
 def _kernel(lower: Array, error: Array, columns: Array) -> Sequence[Array]:
     rotated = dependence.widened(jnp.concatenate([lower, columns], axis=1))
     # One Newton step on T Tᵀ = L Lᵀ + V Vᵀ. For a small V, L - T is exact and so is the step.

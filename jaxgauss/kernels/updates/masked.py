@@ -21,9 +21,14 @@ from jaxgauss.kernels.updates.observe import Joint, Rank, rotate, seen_factor, t
 from jaxgauss.linalg import diagonal, outer, product
 
 
+def seen_part(lower: Array, seen: Array) -> Array:
+    """`marginal` of one factor, for `seen` (1, p)."""
+    rows = lower * seen.T
+    return roots.factor(Stack(1 - seen[0], rows, update.subset_floor(rows, diagonal(lower))))
+
+
 def _marginal_kernel(stored: Array, seen: Array) -> list[Array]:
-    rows = lower_part(stored) * seen.T
-    return [roots.factor(Stack(1 - seen[0], rows, update.subset_floor(rows, diagonal(stored))))]
+    return [seen_part(lower_part(stored), seen)]
 
 
 def marginal(lower: Array, seen: Array) -> Array:
@@ -59,7 +64,7 @@ def _missing_precision(whitener: Array, seen: Array) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
-def _imputed(lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
+def imputed(lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
     """For `seen` (p, 1). At larger orders from the precision, unless that loses digits."""
     if len(lower) < thresholds.INFORMATION_COUNT:
         return _rotated(lower, seen, residual)
@@ -73,17 +78,17 @@ def _imputed(lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
     return repair(~sound, partial(_rotated, lower, seen, residual), found)
 
 
-@_imputed.defjvp
+@imputed.defjvp
 def _imputed_jvp(primals: Any, tangents: Any) -> Any:
     (lower, seen, residual), (d_lower, _, d_residual) = primals, tangents
-    found, marginal = _imputed(*primals), seen_factor(*_observations(lower, seen))
+    found, marginal = imputed(*primals), seen_factor(*_observations(lower, seen))
     rows = (lower * seen, lower, residual), (d_lower * seen, d_lower, d_residual)
     change = tangent(found[0], marginal, *rows)
     return found, (change.lower * (1 - seen), change.shift)
 
 
 def _impute_kernel(stored: Array, seen: Array, residual: Array) -> list[Array]:
-    lower, shift = _imputed(lower_part(stored), seen.T, residual.T)
+    lower, shift = imputed(lower_part(stored), seen.T, residual.T)
     return [lower, shift.T]
 
 

@@ -83,15 +83,27 @@ def _image_floor(matrix: Array, lower: Array, noise: Array | None) -> Array:
     return repair(diagonal(noise) == 0, floor, jnp.zeros_like(noise[0]), light=True)
 
 
-def _image(matrix: Array, lower: Array, noise: Array | None = None) -> Stack:
+def image(matrix: Array, lower: Array, noise: Array | None = None) -> Stack:
     source = Source(diagonal(lower), matrix, lower)
     return Stack(
         noise, product(matrix, Triangle(lower)), _image_floor(matrix, lower, noise), source
     )
 
 
+def joint(matrix: Array, lower: Array, noise: Array) -> tuple[Joint, Rank]:
+    """Of (A y + e, y), from the factors of y and e."""
+    _, rows, floor, source = image(matrix, lower, noise)
+    # What rounding leaves of a diffuse direction that A does not see would pass for information.
+    error = rules.rounding(rows) ** 2 * (matrix**2).sum() * (lower**2).sum()
+    diffuse = error > rules.rounding(rows) * (diagonal(noise) ** 2).min()
+    rows = repair(
+        diffuse, partial(linalg.cancelled, rows, matrix, Triangle(lower)), rows, light=True
+    )
+    return Joint(noise, rows, None, lower), Rank(floor, source)
+
+
 def _predict_kernel(matrix: Array, *stored: Array) -> list[Array]:
-    return [roots.factor(_image(matrix, *map(lower_part, stored)))]
+    return [roots.factor(image(matrix, *map(lower_part, stored)))]
 
 
 def predict(matrix: Array, lower: Array, *noise: Array) -> Array:
@@ -103,9 +115,8 @@ def _posterior_kernel(
     matrix: Array, lower: Array, noise: Array, mean: Array, z: Array, offset: Array
 ) -> list[Array]:
     lower, noise = lower_part(lower), lower_part(noise)
-    _, image, floor, source = _image(matrix, lower, noise)
     residual = (z - offset).T - product(matrix, mean.T)
-    found = observe.update(Joint(noise, image, None, lower), Rank(floor, source), residual)
+    found = observe.update(*joint(matrix, lower, noise), residual)
     evidence = normal_log_density(found.distance, found.log_determinant, len(noise))
     return [found.lower, mean + found.shift.T, evidence[:, None]]
 
@@ -117,3 +128,17 @@ def posterior(
     results = [lower.shape[-2:], lower.shape[-1:], (1,)]
     found = run(_posterior_kernel, [matrix, lower, noise], [mean, z, offset], results)
     return found[0], found[1], found[2][..., 0]
+
+
+def _reverse_kernel(matrix: Array, lower: Array, noise: Array, mean: Array, offset: Array) -> Any:
+    found = observe.update(*joint(matrix, *map(lower_part, (lower, noise))), linalg.identity(noise))
+    expected = product(mean, matrix.T) + offset
+    return found.shift, found.lower, mean - product(expected, found.shift.T)
+
+
+def reverse(
+    matrix: Array, lower: Array, noise: Array, mean: Array, offset: Array
+) -> Sequence[Array]:
+    """The matrix, the noise's factor and the offset with which y follows from z."""
+    results = [matrix.shape[-2:][::-1], lower.shape[-2:], lower.shape[-1:]]
+    return run(_reverse_kernel, [matrix, lower, noise], [mean, offset], results)

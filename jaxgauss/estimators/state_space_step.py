@@ -1,0 +1,142 @@
+"""One step of EM for state-space models, with the series on the first axis."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgauss import linalg
+from jaxgauss.covariances import Covariance, Diagonal, Full, Isotropic, LowRank
+from jaxgauss.distributions import rounding, series
+from jaxgauss.distributions.gaussian import Gaussian
+from jaxgauss.distributions.series import Parts, Pass
+from jaxgauss.engine.call import configured
+from jaxgauss.engine.primitive import run
+from jaxgauss.engine.scans import scan
+from jaxgauss.estimators import iteration
+from jaxgauss.kernels.factors import factor
+from jaxgauss.kernels.series import expectations, smoothing
+from jaxgauss.kernels.series.expectations import Later, Sums
+from jaxgauss.linalg import diagonal, matmul, rules
+
+FIELDS = {
+    "transition_noise": "transition_noise",
+    "observation_noise": "observation_noise",
+    "transition_matrix": "transition",
+    "observation_matrix": "observation",
+    "initial": "initial",
+}
+"""What can be learnt, and its field in `Parts`."""
+
+
+def varies(part: Any) -> bool:
+    """Whether a matrix, or the covariance of a noise, has more than one time."""
+    if not isinstance(part, Gaussian):
+        return part.shape[-3] != 1
+    return any(a.shape[len(part.batch_shape) - 1] != 1 for a in jax.tree.leaves(part.structure))
+
+
+def replaced(parts: Parts, found: dict[str, Any]) -> Parts:
+    return parts._replace(**{FIELDS[name]: own for name, own in found.items()})
+
+
+def _expected(learn: tuple[str, ...], parts: Parts, z: Array) -> tuple[Later, Array]:
+    own = Pass.of(parts, z)
+    (links, _), likelihood = own.forward(smoothing.forward)
+    size = parts.initial.dim
+
+    def zeros(*shape: int) -> Array:
+        return jnp.zeros((1, *shape), z.dtype)
+
+    def empty(name: str, count: int) -> Sums:
+        others = (
+            (zeros(count, size), zeros(size, size)) if f"{name}_matrix" in learn else [None] * 2
+        )
+        return Sums(zeros(count, count), *others)
+
+    counts = {"transition": size, "observation": z.shape[-1]}
+    sums = {k: empty(k, n) for k, n in counts.items() if any(own.startswith(k) for own in learn)}
+    start = Later(own.white(), zeros(size, size + 1), zeros(1, 1), (sums, sums))
+    method = configured(expectations.step, independent=own.independent)
+    start, fixed, rows = (
+        jax.tree.map(lambda a, rank=rank: a[..., None, :] if a.ndim == rank else a, tree)
+        for tree, rank in [(start, 2), (own.fixed, 2), ((own.rows, links), 3)]
+    )
+    return scan(method, start, fixed, rows, 1, reverse=True)[0], likelihood
+
+
+def _regression_kernel(*sums: Array) -> Any:
+    return expectations.regressed(Sums(*sums))
+
+
+def _factors_kernel(cov: Array, deviation: Array, loadings: Array) -> list[Array]:
+    """One step of EM for factor analysis."""
+    lower = linalg.cholesky(linalg.outer(loadings) + linalg.on_diagonal(deviation[0] ** 2))
+    white = linalg.solve(lower, loadings)
+    gain = linalg.solve_transposed(lower, white)
+    cross = linalg.product(cov, gain)
+    second = linalg.identity(gain.T) - linalg.outer(white.T) + linalg.product(gain.T, cross)
+    change, rest = expectations.regressed(Sums(cov, cross, 0.5 * (second + second.T)))
+    return [rules.safe_root(jnp.maximum(diagonal(rest), 0))[None], change]
+
+
+def _like(old: Covariance, cov: Array) -> Covariance:
+    """Of the structure of `old`, and the likeliest for, or likelier for, the second moment `cov`."""
+    # Rounding must not give noise to a coordinate that has none.
+    noisy = old.variance() > 0
+    cov = jnp.where(noisy[..., None] & noisy[..., None, :], cov, 0)
+    if isinstance(old, Full):
+        return Full(factor.of_covariance(cov))
+    if isinstance(old, LowRank):
+        shapes = [(1, cov.shape[-1]), old.loadings.shape[-2:]]
+        scale, loadings = run(
+            _factors_kernel, [cov, old.scale[..., None, :], old.loadings], [], shapes
+        )
+        return LowRank(scale[..., 0, :], loadings)
+    variances = jnp.maximum(diagonal(cov), 0)
+    if isinstance(old, Isotropic):
+        return Isotropic(rules.safe_root(variances.mean(-1)), old.size)
+    return Diagonal(rules.safe_root(variances))
+
+
+def _change(new: Covariance, old: Covariance, scale: Covariance) -> Array:
+    """Of each covariance, in units of the deviations of `scale`."""
+    unit = rules.nonzero(jnp.sqrt(scale.variance()))
+    return (new.dense() - old.dense()) / unit[..., None] / unit[..., None, :]
+
+
+def step(learn: tuple[str, ...], found: dict[str, Any], data: Any, _: Array | None) -> Any:
+    given, z, empty = data
+    parts, new, changes = replaced(given, found), {}, []
+    last, likelihood = _expected(learn, parts, z)
+    for name, sums in last.sums[0].items():
+        count, noise = max(z.shape[1] - (name == "transition"), 1), getattr(parts, f"{name}_noise")
+        rest = sums.noise
+        if sums.cross is not None:
+            shapes = [a.shape[-2:] for a in (sums.cross, rest)]
+            change, rest = run(_regression_kernel, sums, [], shapes)
+            new[f"{name}_matrix"] = getattr(parts, name) + change[:, None]
+            # Its effect on what the matrix predicts, against the noise.
+            effect = (matmul(change, sums.state) * change).sum(-1)
+            changes.append(jnp.sqrt(abs(effect) / rules.nonzero(diagonal(sums.noise))))
+        if f"{name}_noise" in learn:
+            # The mean comes from the data, so that the fit is differentiable in it.
+            own = _like(noise.structure, rest[:, None] / count)
+            new[f"{name}_noise"] = Gaussian(getattr(given, f"{name}_noise").mean, own)
+            changes.append(_change(own, noise.structure, noise.structure))
+    if "initial" in learn:
+        old, scale, root = parts.initial, given.initial.structure, last.state[..., 1:]
+        new["initial"] = Gaussian(last.state[..., 0], _like(old.structure, matmul(root, root.mT)))
+        # The covariance of a single first state only shrinks, so the given one sets the units.
+        shift = (new["initial"].mean - old.mean) / rules.nonzero(jnp.sqrt(scale.variance()))
+        changes += [shift, _change(new["initial"].structure, old.structure, scale)]
+    gauge = iteration.largest(lax.stop_gradient(changes))
+    return new, jnp.where(empty | ~jnp.isfinite(likelihood), jnp.nan, gauge)
+
+
+def collapsed(parts: Parts, z: Array) -> Array:
+    """Whether the model predicts an entry of z to within the rounding of the data."""
+    spread, size = series.least_spread(parts), jnp.where(jnp.isnan(z), 0, abs(z))
+    typical = size.sum(1) / rules.nonzero((size > 0).sum(1).astype(z.dtype))
+    return ((spread > 0) & (spread < 4 * rounding.unit(typical))).any(-1)
