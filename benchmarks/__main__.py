@@ -69,8 +69,13 @@ def _check(work: str, answers: dict[str, Any]) -> None:
             theirs[1] = (theirs[1] + theirs[1].mT) / 2
         # Axes have no fixed sign, and an imputed covariance comes as a factor.
         theirs = theirs[:1] if work in ("principal_axes", "impute") else theirs
+        if work in ("filter", "smooth", "filter_shared") and not name.startswith(ours.NAME):
+            theirs[1] = np.linalg.cholesky(theirs[1])
+        theirs = theirs[:1] if name == "pandas" else theirs
         for pair in zip(theirs, answers[ours.NAME], strict=False):
-            np.testing.assert_allclose(*pair, rtol=2e-3, atol=2e-3, equal_nan=False, err_msg=name)
+            np.testing.assert_allclose(
+                *np.broadcast_arrays(*pair), rtol=2e-3, atol=2e-3, equal_nan=False, err_msg=name
+            )
 
 
 def _measure(row: rows.Row, sessions: list[Any], options: argparse.Namespace) -> dict[str, Any]:

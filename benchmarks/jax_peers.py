@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import multivariate_normal
 
+from benchmarks import series_peers
 from benchmarks.formulas import Formulas
-from benchmarks.rows import STEPS, kalman_model
+from benchmarks.rows import SERIES, STEPS
 from benchmarks.session import Session
 
 _FORMULAS = Formulas(
@@ -136,28 +137,6 @@ def _dynamax_posterior(mean: Any, cov: Any, matrix: Any, offset: Any, noise: Any
     return mean, _FORMULAS.cholesky(cov)
 
 
-def _dynamax_kalman(series: Any, mean: Any, spread: Any) -> Any:
-    from dynamax.linear_gaussian_ssm import lgssm_filter
-    from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
-
-    turn, sensor = map(jnp.asarray, kalman_model(mean.shape[-1], mean.dtype))
-    unit, noise = (jnp.eye(len(a), dtype=a.dtype) for a in (turn, sensor))
-
-    def run(series: Any, mean: Any, spread: Any) -> Any:
-        first = unit if spread is None else unit * spread**2
-        result = lgssm_filter(make_lgssm_params(mean, first, turn, unit, sensor, noise), series)
-        return result.filtered_means[-1], result.marginal_loglik
-
-    return for_each(run, series, mean, spread)
-
-
-def for_each(function: Callable[..., Any], *batches: Any) -> Any:
-    """`vmap`, except that a single problem is run as one."""
-    if len(batches[0]) > 1:
-        return jax.vmap(function)(*batches)
-    return jax.tree.map(lambda a: a[None], function(*jax.tree.map(lambda a: a[0], batches)))
-
-
 def _sample(mean: Any, lower: Any) -> Any:
     white = jax.random.normal(jax.random.key(0), mean.shape, mean.dtype)
     return mean + (lower * white[:, None]).sum(-1)
@@ -209,10 +188,8 @@ class Peers(OnDevice):
             table["score_samples"]["Distrax"] = _distrax_score
         if find_spec("dynamax"):
             table["posterior"]["dynamax"] = _dynamax_posterior
-            table["kalman"]["dynamax"] = _dynamax_kalman
-            table["kalman_shared"]["dynamax"] = lambda series, mean: _dynamax_kalman(
-                series, mean, None
-            )
+        if work in SERIES:
+            table[work] = series_peers.in_jax(self.row)
         own = "logpdf" if work == "gradient" else work
         found = _FORMULAS.contenders("plain JAX", own) | table[own]
         return {k: self.compiled(f if own == work else gradient(f)) for k, f in found.items()}

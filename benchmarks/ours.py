@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jaxgauss as jg
-from benchmarks.jax_peers import OnDevice, for_each, gradient
+from benchmarks.jax_peers import OnDevice, gradient
 from benchmarks.rows import CHUNKS, STEPS, Row, kalman_model
 from benchmarks.session import arguments_of
 from jaxgauss.engine import generated
@@ -53,24 +53,25 @@ def _mixture(covariance: str, x: Any, start: Any) -> Any:
     return model.weights, model.components.mean
 
 
-def _kalman(series: Any, mean: Any, spread: Any) -> Any:
-    motion, sensor = (
-        jg.LinearGaussian(a, jg.Gaussian.from_cholesky(0, np.eye(len(a), dtype=a.dtype)))
-        for a in kalman_model(mean.shape[-1], mean.dtype)
-    )
+def _state_space(mean: Any, spread: Any, turn: Any, sensor: Any, scale: Any) -> jg.StateSpace:
+    def link(matrix: Any) -> jg.LinearGaussian:
+        cov = scale * jax.numpy.eye(len(matrix), dtype=matrix.dtype)
+        return jg.LinearGaussian(matrix, jg.Gaussian.from_cov(0, cov))
 
-    def step(state: Any, z: Any) -> Any:
-        posterior, evidence = sensor.posterior(state[0], z)
-        return (motion.predict(posterior), posterior.mean), evidence
+    return jg.StateSpace(jg.Gaussian.isotropic(mean, spread**2), link(turn), link(sensor))
 
-    def run(series: Any, mean: Any, spread: Any) -> Any:
-        prior = jg.Gaussian.from_cholesky(
-            mean, np.eye(len(mean), dtype=mean.dtype) * (1 if spread is None else spread)
-        )
-        (_, last), evidence = jax.lax.scan(step, (prior, mean), series)
-        return last, evidence.sum()
 
-    return for_each(run, series, mean, spread)
+def _kalman(method: Any, series: Any, mean: Any, spread: Any) -> Any:
+    model = _state_space(mean, spread, *kalman_model(mean.shape[-1], mean.dtype), 1)
+    return _parts(method(model, series).states)
+
+
+def _series_gradient(series: Any, mean: Any, spread: Any) -> Any:
+    def likelihood(*model: Any) -> Any:
+        return _state_space(mean, spread, *model).log_likelihood(series).mean() / series.shape[1]
+
+    model = *kalman_model(mean.shape[-1], mean.dtype), np.ones(1, mean.dtype)
+    return jax.grad(likelihood, (0, 1, 2))(*model)
 
 
 def _axes(prior: jg.Gaussian) -> Any:
@@ -79,8 +80,10 @@ def _axes(prior: jg.Gaussian) -> Any:
 
 
 WORKS = {
-    "kalman": jax.jit(_kalman),
-    "kalman_shared": jax.jit(lambda series, mean: _kalman(series, mean, None)),
+    "filter": partial(_kalman, jg.StateSpace.filter),
+    "smooth": partial(_kalman, jg.StateSpace.smooth),
+    "filter_shared": lambda series, mean: _kalman(jg.StateSpace.filter, series, mean, 1),
+    "series_gradient": jax.jit(_series_gradient),
     "log_prob": lambda prior, x: prior.log_prob(x),
     "shared": lambda x, mean, cov: jg.logpdf(x, mean[..., None, :], cov[..., None, :, :]),
     "diagonal": lambda prior, x: prior.log_prob(x),
@@ -124,6 +127,8 @@ WORKS = {
 }
 
 _SIZED_WORKS = {
+    "rolling": lambda row, x: _parts(jg.fit_rolling(x, row.parts).model),
+    "decaying": lambda row, x: _parts(jg.fit_decaying(x, row.parts).model),
     "fit_groups": lambda row, x, labels: _parts(jg.fit_groups(x, labels, row.count).model),
 }
 

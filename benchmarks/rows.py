@@ -15,7 +15,7 @@ class Row:
     count: int = 0
     """Rows in each dataset, observations of each state, or groups."""
     parts: int = 0
-    """Factors or components."""
+    """Factors or components, or a window or half-life."""
     mode: str = "direct"
     """One of `MODES`."""
 
@@ -29,6 +29,7 @@ class Row:
 MODES = ["direct", "vmap", "grad", "host"]
 """In the last, the data start as NumPy arrays."""
 SENSING = ["posterior", "predict", "affine"]
+SERIES = ["filter", "smooth", "series_gradient", "filter_shared", "rolling", "decaying"]
 _HARD = slice(49, -8, 100)
 """One dataset in a hundred, away from the ends at which answers are compared."""
 CHUNKS = 100
@@ -66,9 +67,11 @@ ROWS = [
     Row("mixture_diagonal", 1, 128, 2**15, 256),
     Row("fit_few_hard", 2**15, 8, 128),
     Row("fit_all_hard", 2**15, 8, 128),
-    Row("kalman", 1, 4, 1000),
-    Row("kalman", 10_000, 4, 100),
-    Row("kalman_shared", 10_000, 4, 100),
+    *(Row(work, 10_000, size, 400 // size) for work in SERIES[:3] for size in (2, 4, 8, 16)),
+    *(Row(work, 1, size, 20_000) for work in SERIES[:2] for size in (4, 16)),
+    Row("filter_shared", 10_000, 4, 100),
+    *(Row(work, 4000 // size**2 * 4, size, 1000, 100) for work in SERIES[4:] for size in (4, 16)),
+    *(Row(work, 1, 8, 200_000, 250) for work in SERIES[4:]),
     Row("logpdf", 1, 8, mode="host"),
     Row("logpdf", 1, 8),
     Row("logpdf", 256, 128),
@@ -104,12 +107,14 @@ def generate(row: Row, dtype: str, seed: int) -> Data:
         return {"x": mean + 3, "labels": labels}
     if row.work == "fit_stream":
         return {"host": mean + 3}
-    if row.work.startswith("kalman"):
+    if row.work in SERIES[:4]:
         return {
             "series": normal(row.count, max(size // 2, 1)),
             "mean": mean,
             "spread": 1 + normal() ** 2,
         }
+    if row.work in SERIES:
+        return {"x": normal(row.count, size) + mean[:, None]}
     if row.work.startswith("mixture"):
         centres = normal(row.parts, size) * 4 / size**0.5
         x = centres[:, np.arange(row.count) % row.parts] + normal(row.count, size)

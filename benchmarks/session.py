@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.formulas import DENSE
-from benchmarks.rows import CHUNKS, STEPS, Row
+from benchmarks.rows import CHUNKS, SERIES, STEPS, Row
 
 _COMPARED = 8
 
@@ -63,6 +63,8 @@ class Session(ABC):
 
     def _ends(self, result: Any) -> list[Any]:
         arrays = result if isinstance(result, tuple) else (result,)
+        if self.row.work in SERIES and self.row.work != "series_gradient":
+            arrays = [a[:, -_COMPARED:] for a in arrays]
         return [
             [self.fetch(a[:_COMPARED]).tolist(), self.fetch(a[-_COMPARED:]).tolist()]
             for a in arrays
@@ -125,6 +127,8 @@ class NumPy(Session):
         # NumPy's Cholesky raises for the whole batch if it fails on one hard dataset.
         if self.platform != "cpu" or self.row.mode == "grad" or work == "fit_few_hard":
             return {}
+        if work in SERIES:
+            return importlib.import_module("benchmarks.series_peers").on_host(self.row)
         if work in ("mixture", "mixture_diagonal") and self.row.batch == 1 and find_spec("sklearn"):
             return {"scikit-learn": partial(_scikit_learn, "full" if work == "mixture" else "diag")}
         if work == "logpdf" and self.row.batch == 1:

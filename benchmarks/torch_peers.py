@@ -1,7 +1,8 @@
 """PyTorch, with validation off."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch.distributions import MultivariateNormal
 
 from benchmarks.formulas import Formulas
+from benchmarks.rows import kalman_model
 from benchmarks.session import Session
 
 _FORMULAS = Formulas(
@@ -26,6 +28,18 @@ def _logpdf(x: Any, mean: Any, cov: Any) -> Any:
 def _score(x: Any, mean: Any, lower: Any) -> Any:
     normal = MultivariateNormal(mean[:, None], scale_tril=lower[:, None], validate_args=False)
     return normal.log_prob(x)
+
+
+def _torch_kf(work: str, series: Any, mean: Any, spread: Any) -> Any:
+    import torch_kf
+
+    turn, sensor = (mean.new_tensor(a) for a in kalman_model(mean.shape[-1], np.dtype(float)))
+    unit, noise = (torch.eye(len(a)).to(a) for a in (turn, sensor))
+    model = torch_kf.KalmanFilter(turn, sensor, unit, noise)
+    start = torch_kf.GaussianState(mean[..., None], unit * spread[:, None, None] ** 2)
+    found = model.filter(start, series.transpose(0, 1)[..., None], return_all=True)
+    found = model.rts_smooth(found, inplace=True) if work == "smooth" else found
+    return found.mean[..., 0].transpose(0, 1), found.covariance.transpose(0, 1)
 
 
 def _gradient(logpdf: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,6 +74,8 @@ class Peers(Session):
         found = _FORMULAS.contenders("PyTorch", own)
         if classes := {"logpdf": _logpdf, "score_samples": _score}.get(own):
             found["torch.distributions"] = classes
+        if work in ("filter", "smooth") and self.row.batch > 1 and find_spec("torch_kf"):
+            found["torch-kf"] = partial(_torch_kf, work)
         if self.row.mode == "grad":
             return {name: _with_gradient(f) for name, f in found.items()}
         return {name: f if own == work else _gradient(f) for name, f in found.items()}

@@ -1,45 +1,18 @@
-"""Learn the two variances of a local-level model of the Nile's flow, through a Kalman filter."""
+"""Learn the two variances of a local-level model of the Nile's flow, and smooth its level."""
 
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-import optax
 from statsmodels.datasets import nile
 
 import jaxgauss as jg
 
-flow = nile.load_pandas().data[["volume"]].to_numpy()
+flow = nile.load_pandas().data.set_index("year")["volume"]
 
+# Nothing is known of the first level, and the variances start from a rough guess.
+step = jg.LinearGaussian([[1]], jg.Gaussian.isotropic([0], flow.var() / 2))
+start = jg.StateSpace(jg.Gaussian.isotropic([0], 1e30), transition=step, observation=step)
+model = jg.fit_state_space(flow, start).model
 
-def loss(log_variances: jax.Array) -> jax.Array:
-    noise, drift = jnp.exp(log_variances)
-    gauge = jg.LinearGaussian([[1]], jg.Gaussian.isotropic([0], noise))
-    year = jg.LinearGaussian([[1]], jg.Gaussian.isotropic([0], drift))
+noise, drift = (part.noise.variance[0] for part in (model.observation, model.transition))
+print(f"variance of a reading: {noise:.0f}, of the level's yearly step: {drift:.0f}")
 
-    def step(level: jg.Gaussian, reading: jax.Array) -> tuple[jg.Gaussian, jax.Array]:
-        level, log_evidence = gauge.posterior(year.predict(level), reading)
-        return level, log_evidence
-
-    # With no prior knowledge, the first reading gives the level to within the gauge's noise.
-    start = jg.Gaussian.from_cov(flow[0], noise.reshape(1, 1))
-    return -jax.lax.scan(step, start, flow[1:])[1].sum()
-
-
-optimiser = optax.adam(0.1)
-
-
-@jax.jit
-def improve(log_variances: Any, state: Any) -> tuple[Any, Any]:
-    updates, state = optimiser.update(jax.grad(loss)(log_variances), state)
-    return optax.apply_updates(log_variances, updates), state
-
-
-log_variances = jnp.log(jnp.array([flow.var(), flow.var()]))
-state = optimiser.init(log_variances)
-for _ in range(400):
-    log_variances, state = improve(log_variances, state)
-
-variances = np.exp(log_variances)
-print(f"variance of a reading: {variances[0]:.0f}, of the level's yearly step: {variances[1]:.0f}")
+levels = model.smooth(flow).states
+print(f"level in 1970: {levels.mean[-1, 0]:.0f} ± {levels.variance[-1, 0] ** 0.5:.0f}")

@@ -4,5 +4,6 @@ from jaxgauss.extras import needs
 
 with needs("plot"):
     from jaxgauss.plot.figures import contours, ellipses, grid
+    from jaxgauss.plot.series import band
 
-__all__ = ["contours", "ellipses", "grid"]
+__all__ = ["band", "contours", "ellipses", "grid"]

@@ -14,7 +14,7 @@ from jaxgauss.distributions.mixture import Mixture
 from jaxgauss.plot.plane import Member, project, texts
 from jaxgauss.plot.shapes import draw_contours, draw_ellipses
 
-_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Names come from users' tables, where a dollar sign is a dollar sign."""
 
 
@@ -45,14 +45,14 @@ def ellipses(
         color: One colour for all, in place of one for each member.
         ax: Where to draw. The default is pyplot's current axes.
     """
-    plane, shares = project(model, data, coordinates, labels), _shares(probability)
+    plane, shares = project(model, data, coordinates, labels), shares_of(probability)
     names = texts("names", names, len(plane.members))
     ax = _prepared(ax, plane.points, plane.labels)
     for index, member in enumerate(plane.members):
         shade = f"C{index}" if color is None else color
         draw_ellipses(ax, member, shares, shade, principal_axes)
         for mean in member.means if names else []:
-            ax.annotate(names[index], mean, (4, 4), textcoords="offset points", **_LITERAL)
+            ax.annotate(names[index], mean, (4, 4), textcoords="offset points", **LITERAL)
     ax.autoscale_view()
     return ax
 
@@ -72,7 +72,7 @@ def contours(
     The arguments are those of `ellipses`. A component that is singular, or nearly so, is drawn as
     its own ellipses, and the contours are those of the others.
     """
-    plane, shares = project(model, data, coordinates, labels), _shares(probability)
+    plane, shares = project(model, data, coordinates, labels), shares_of(probability)
     ax = _prepared(ax, plane.points, plane.labels)
     for index, member in enumerate(plane.members):
         draw_contours(ax, member, shares, f"C{index}" if color is None else color)
@@ -105,7 +105,7 @@ def grid(
         columns: Panels in a row.
         share: Give all panels the same limits.
     """
-    plane, shares = project(model, data, coordinates, labels), _shares(probability)
+    plane, shares = project(model, data, coordinates, labels), shares_of(probability)
     shape, count = model.batch_shape, len(plane.members)
     names = texts("names", names, count) or [", ".join(map(str, i)) for i in np.ndindex(shape)]
     datasets = _datasets(plane.points, groups, shape)
@@ -118,9 +118,9 @@ def grid(
         first = axes[0] if share and axes else None
         axes.append(figure.add_subplot(rows, columns, len(axes) + 1, sharex=first, sharey=first))
         _panel(_prepared(axes[-1], points, []), member, shares, color, isinstance(model, Mixture))
-        axes[-1].set_title(name, fontsize="medium", **_LITERAL)
-    figure.supxlabel(plane.labels[0], fontsize="medium", **_LITERAL)
-    figure.supylabel(plane.labels[1], fontsize="medium", **_LITERAL)
+        axes[-1].set_title(name, fontsize="medium", **LITERAL)
+    figure.supxlabel(plane.labels[0], fontsize="medium", **LITERAL)
+    figure.supylabel(plane.labels[1], fontsize="medium", **LITERAL)
     return np.array(axes)
 
 
@@ -149,7 +149,7 @@ def _datasets(points: np.ndarray | None, groups: Any, shape: tuple[int, ...]) ->
     return [points[index] for index in np.ndindex(shape)]
 
 
-def _shares(probability: Any) -> np.ndarray:
+def shares_of(probability: Any) -> np.ndarray:
     shares = np.unique(np.asarray(checks.as_array("probability", probability), float))
     if not shares.size or not ((shares > 0) & (shares < 1)).all():
         raise ValueError(f"probability must lie strictly between 0 and 1, but is {probability!r}")
@@ -164,6 +164,6 @@ def _prepared(ax: Axes | None, points: np.ndarray | None, labels: list[str]) -> 
         # A vector file would hold every one of many points.
         ax.scatter(x, y, s=7, color="0.45", alpha=0.6, linewidths=0, rasterized=len(x) > 10_000)
     if labels:
-        ax.set_xlabel(labels[0], **_LITERAL)
-        ax.set_ylabel(labels[1], **_LITERAL)
+        ax.set_xlabel(labels[0], **LITERAL)
+        ax.set_ylabel(labels[1], **LITERAL)
     return ax
