@@ -35,6 +35,10 @@ def models():
     }
 
 
+def _link(c):
+    return LinearGaussian([[0.5, 0], [0.25, 0.5]], c.g)
+
+
 _CALLS = {
     "logpdf": lambda c: jg.logpdf(c.x, c.mean, c.cov),
     "from_cov": lambda c: Gaussian.from_cov(c.mean, c.cov),
@@ -75,6 +79,10 @@ _CALLS = {
     "fit_mixture": lambda c: jg.fit_mixture(c.key, c.x, 2, added_variance=c.variance[0]),
     "moments": lambda c: Moments.from_data(c.x, c.weights),
     "merge": lambda c: Moments.from_data(c.x).merge(Moments.from_data(c.mean)).fit(),
+    "partly_seen": lambda c: _link(c).posterior(c.g, c.holes, observed=c.seen),
+    "reverse": lambda c: LinearGaussian(c.matrix, c.noise).reverse(c.g),
+    "smooth": lambda c: jg.StateSpace(c.g, _link(c), _link(c)).smooth(c.data),
+    "windows": lambda c: jg.fit_rolling(c.data, 4),
     "gradient_check": lambda c: jg.gradient_check(c.x, c.mean[:, 0], c.weights),
 }
 TAKE_ARRAYS = [name for name in _CALLS if name != "distances"]

@@ -64,7 +64,7 @@ def statsmodels(m, z):
 
 
 def exact(m, z):
-    """The same with 150 digits, for a model that does not vary and rows that are whole or absent."""
+    """The same with 150 digits, for a model that does not vary and whole or absent rows."""
     with mpmath.workdps(150):
         m = {name: mpmath.matrix(np.asarray(a, float).tolist()) for name, a in m.items()}
         mean, cov, total, steps = m["mean"], m["cov"], 0, []

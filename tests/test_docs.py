@@ -61,7 +61,7 @@ def test_kalman_filter():
     with jax.numpy_dtype_promotion("standard"):  # for Optax
         found = example("kalman_filter")
     # Durbin and Koopman's estimates for this model.
-    assert_allclose(found["variances"], [15099, 1469.1], 2e-3)
+    assert_allclose([found["noise"], found["drift"]], [15099, 1469.1], 2e-3)
 
 
 @pytest.mark.exhaustive

@@ -36,6 +36,12 @@ def test_the_nile_beside_series_that_fail(capsys):
     assert fit.parameters == 2 and "steps" in capsys.readouterr().err
 
 
+@slow
+def test_a_variance_that_starts_far_too_small_is_not_taken_to_have_converged():
+    fit = jg.fit_state_space(FLOW, local_level([100, 3e4], [1, 10], 1e30))
+    np.testing.assert_allclose(variances(fit.model), [[15099, 1469]] * 2, 4e-4)
+
+
 def _drawn(rng, structure, count=400):
     m = random_model(rng, 2, 4)
     noise = build(structure, m["offset"], m["noise"])

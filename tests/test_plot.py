@@ -124,3 +124,19 @@ def test_bad_input(g, options, words):
     with pytest.raises(ValueError, match=words):
         plot.grid(g, **options)
     assert not pyplot.get_fignums()
+
+
+def test_a_band_holds_its_probability_and_names_stay_text():
+    states = jg.Gaussian.diagonal([[0, 1], [0, 2], [0, 4]], [1, 9]).with_columns(["a", "$b$"])
+    data = pd.DataFrame({"$b$": [5, 6, 7], "a": 0})
+    ax = plot.band(states, data, coordinate="$b$", times=[10, 20, 30], ax=Figure().subplots())
+    np.testing.assert_array_equal(ax.lines[0].get_xydata(), [[10, 1], [20, 2], [30, 4]])
+    shaded, points = ax.collections
+    edges = shaded.get_paths()[0].vertices[:, 1]
+    np.testing.assert_allclose(
+        [edges.min(), edges.max()], [1 - 3 * 1.959964, 4 + 3 * 1.959964], 1e-5
+    )
+    np.testing.assert_array_equal(points.get_offsets()[:, 1], [5, 6, 7])
+    assert ax.get_ylabel() == "$b$" and not ax.yaxis.label.get_parse_math()
+    with pytest.raises(ValueError, match=r"data must have shape \(3,\)"):
+        plot.band(states, np.zeros(4))

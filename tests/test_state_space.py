@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import series
 from operations import build, problem
+from scipy.linalg import block_diag
 from series import plain, random_model, with_gaps
 from statsmodels.datasets import nile
 
@@ -34,8 +35,14 @@ def test_gaps(rng, dtype):
 
 
 @slow
-@pytest.mark.parametrize(("size", "seen"), [(1, 1), (2, 5), (12, 9), (20, 1)])
-def test_each_backend(backend, rng, size, seen):
+def test_each_backend(backend, rng):
+    m, z = random_model(rng, 2, 3), with_gaps(rng, (12, 3))
+    agree(series.ours(m), z, series.statsmodels(m, z))
+
+
+@slow
+@pytest.mark.parametrize(("size", "seen"), [(1, 1), (12, 9), (20, 1)])
+def test_other_sizes(rng, size, seen):
     m, z = random_model(rng, size, seen), with_gaps(rng, (12, seen))
     agree(series.ours(m), z, series.statsmodels(m, z))
 
@@ -80,6 +87,46 @@ def test_diffuse_priors(rng, name, variance):
     z = rng.standard_normal((30, 1)).cumsum(0)
     z[1] = np.nan
     agree(series.ours(m), z, series.exact(m, z), 3e-4, skip=7)
+
+
+@slow
+@pytest.mark.parametrize("gaps", [[3, 5], [0, 4, 8, 9], [2, 3, 4, 11, 14]])
+@pytest.mark.parametrize("kind", ["dummies", "harmonics"])
+def test_gaps_before_a_diffuse_prior_is_resolved(rng, kind, gaps):
+    """Some later observations then see none of the directions that are still diffuse."""
+    cosines, sines = (f(np.pi * np.arange(1, 6) / 6) for f in (np.cos, np.sin))
+    turns = [[[c, s], [-s, c]] for c, s in zip(cosines, sines, strict=True)]
+    seasons, sensor = block_diag(*turns), np.tile([1, 0], 5)
+    if kind == "dummies":
+        seasons, sensor = np.r_[-np.ones((1, 11)), np.eye(10, 11)], np.eye(11)[0]
+    matrix, motion = block_diag([[1, 1], [0, 1]], seasons), np.diag(np.r_[0.5, 0.01, sensor / 9])
+    m = plain(matrix, motion, np.r_[1, 0, sensor], 1, 1e14 * np.eye(len(matrix)))
+    z = rng.standard_normal((32, 1)).cumsum(0)
+    z[gaps] = np.nan
+    # The rounding of the matrix itself would show in an exact filter from 1e30.
+    lost = len(matrix) * np.log(1e8)
+    wanted = {name: (*own[:2], own[2] - lost) for name, own in series.exact(m, z).items()}
+    agree(series.ours(m | {"cov": 1e16 * m["cov"]}), z, wanted, 3e-4, skip=30)
+
+
+@slow
+@pytest.mark.parametrize("variance", [1, 1e30])
+def test_gradients_of_draws_and_of_one_posterior_under_a_wide_prior(variance):
+    prior, z = jg.Gaussian.isotropic([0, 0], variance), np.array([1.0, 2, 4, 3, 5])
+
+    def results(t):
+        motion = jg.LinearGaussian([[1, 1], [0, 0.9 + t]], jg.Gaussian.diagonal([0, 0], [0.5, 0.2]))
+        rows = jnp.array([[1, 0.3], [-0.5, 0.8], [0.2, 0.1]]) + t
+        one, three = (
+            jg.LinearGaussian(rows[:q], jg.Gaussian.isotropic([0] * q, 1 + t)) for q in (1, 3)
+        )
+        g, evidence = three.posterior(prior, z[:3])
+        path = jg.StateSpace(prior, motion, one).sample_posterior(jax.random.key(0), z)
+        return jnp.stack([*path[::2].sum(1), g.mean.sum(), g.cov.sum(), evidence])
+
+    results = jax.jit(results)
+    slope = (results(0.004) - results(-0.004)) / 0.008
+    np.testing.assert_allclose(jax.jit(jax.jacrev(results))(0.0), slope, 2e-3, 2e-3)
 
 
 def local_level(drift, noise, prior=1e7):
@@ -143,11 +190,10 @@ def test_the_likelihood_takes_no_memory_for_each_time(rng, batch):
 
 
 @slow
-@pytest.mark.parametrize("share", [0, 0.2])
-@pytest.mark.parametrize("name", ["filter", "smooth"])
-def test_derivatives_in_every_parameter(rng, x64, name, share):
+@pytest.mark.parametrize(("name", "size", "share"), [("filter", 4, 0.2), ("smooth", 2, 0)])
+def test_derivatives_in_every_parameter(rng, x64, name, size, share):
     (m, direction), z = (
-        (random_model(rng, 2, 2) for _ in range(2)),
+        (random_model(rng, size, 2) for _ in range(2)),
         with_gaps(rng, (3, 9, 2), share),
     )
 

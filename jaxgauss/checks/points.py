@@ -69,5 +69,5 @@ def as_mask(
             f"observed must be a boolean mask like {name}, but its type is {mask.dtype}"
         )
     mask = as_vector("observed", mask, model.dim)
-    batch_shape(model=model.batch_shape, **{name: x.shape[:-1]}, observed=mask.shape[:-1])
+    batch_shape("", model=model.batch_shape, **{name: x.shape[:-1]}, observed=mask.shape[:-1])
     return mask

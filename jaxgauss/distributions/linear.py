@@ -131,7 +131,7 @@ class LinearGaussian:
             # Under jax_enable_x64 it came as a list, and must not widen the result.
             z = z.astype(matrix.dtype) if jax.enable_x64.value else z
         else:
-            z = jnp.where(*jnp.broadcast_arrays(seen, z), 0)
+            z = _seen_entries(z, seen)
         state, evidence = LinearGaussian(rows, self.noise._passed_on(noise)).posterior(prior, z)
         return self._judged_by_matrix(
             prior, matrix, Posterior(state, _without_unseen(evidence, seen))
@@ -188,6 +188,13 @@ class LinearGaussian:
         return result
 
     def _checked(self, prior: Gaussian) -> Array:
+        matrix = self._matrix_for(prior)
+        checks.batch_shape(
+            prior=prior.batch_shape, matrix=matrix.shape[:-2], noise=self.noise.batch_shape
+        )
+        return matrix
+
+    def _matrix_for(self, prior: Gaussian) -> Array:
         for name, value in {"noise": self.noise, "prior": prior}.items():
             if not isinstance(value, Gaussian):
                 raise TypeError(
@@ -201,9 +208,6 @@ class LinearGaussian:
                 f"noise must have one coordinate for each row of the matrix, but has"
                 f" {self.noise.dim}, and matrix has shape {matrix.shape}"
             )
-        checks.batch_shape(
-            prior=prior.batch_shape, matrix=matrix.shape[:-2], noise=self.noise.batch_shape
-        )
         return matrix
 
 
@@ -256,6 +260,11 @@ def _reverse(prior: Gaussian, matrix: Array, noise: Gaussian) -> tuple[Array, Ga
 def _masked(matrix: Array, noise: Gaussian, seen: Array) -> tuple[Array, Gaussian]:
     masked = Gaussian(jnp.where(seen == 0, 0, noise.mean), noise.structure.masked(seen))
     return jnp.where(seen[..., None] == 0, 0, matrix), masked
+
+
+@batch.program(1, 1)
+def _seen_entries(z: Array, seen: Array) -> Array:
+    return jnp.where(seen == 0, 0, z)
 
 
 @batch.program(0, 1)

@@ -13,18 +13,18 @@ from jaxgauss.covariances import Full
 from jaxgauss.covariances.diagonal import Independent
 from jaxgauss.distributions import batch
 from jaxgauss.distributions.gaussian import Gaussian
-from jaxgauss.engine import shards
+from jaxgauss.engine import primitive, shards
 from jaxgauss.engine.call import configured
 from jaxgauss.engine.operations import anywhere
 from jaxgauss.engine.scans import scan
 from jaxgauss.kernels.factors.triangles import lower_part
-from jaxgauss.kernels.series import filtering, rotations, simulation, smoothing
-from jaxgauss.kernels.series.filtering import State, Terms
+from jaxgauss.kernels.series import filtering, simulation, smoothing
+from jaxgauss.kernels.series.terms import State, Terms
 from jaxgauss.linalg import matmul
 
 
 class Parts(NamedTuple):
-    """A model whose matrices and noises all have time for their last batch axis, of length 1 or T."""
+    """A model whose matrices and noises have time for their last batch axis, of length 1 or T."""
 
     initial: Gaussian
     transition: Array
@@ -72,7 +72,7 @@ def terms(parts: Parts, count: int, z: Any = None, seen: Any = None) -> tuple[Te
         extra = [(0, (count - a.shape[axis]) * (axis == depth)) for axis in range(a.ndim)]
         return None if a.shape[depth] == 1 else jnp.pad(a, extra, "edge" if a.size else "constant")
 
-    every = Terms(*arrays(*parts[1:3]), *arrays(*parts[3:]), None, seen)
+    every = Terms._make([*arrays(*parts[1:3]), *arrays(*parts[3:]), None, seen])
     fixed = jax.tree.map(lambda a: a.squeeze(depth) if a.shape[depth] == 1 else None, every)
     return fixed, jax.tree.map(rows, every)._replace(z=z)
 
@@ -100,14 +100,14 @@ class Pass(NamedTuple):
         noise = self.parts.observation_noise
         return noise.dim == 1 or isinstance(noise.structure, Independent)
 
-    def forward(self, step: Callable[..., Any], **options: Any) -> tuple[Any, Array]:
-        """The outputs of `step`, and the log-likelihood."""
+    def forward(self, step: Callable[..., Any]) -> tuple[Any, State]:
+        """The outputs of `step`, and its last state."""
         initial = self.parts.initial
         zero = jnp.zeros_like(initial.mean[..., :1])
         start = State(initial.mean, lower_part(initial.structure.root()), (zero, zero))
-        step = configured(step, independent=self.independent, **options)
+        step = configured(step, independent=self.independent)
         last, outputs = scan(step, start, self.fixed, self.rows, self.depth)
-        return outputs, last.likelihood[0][..., 0]
+        return outputs, last
 
     def white(self) -> smoothing.White:
         """What is known of the state after the last."""
@@ -116,20 +116,19 @@ class Pass(NamedTuple):
         return smoothing.White(jnp.zeros(size, dtype)[deep], jnp.eye(size, dtype=dtype)[deep])
 
 
+def _filtered(step: Any, own: Pass) -> tuple[Gaussian, Array]:
+    (mean, lower), last = own.forward(step)
+    return Gaussian(mean, Full(lower)), last.total
+
+
 @jax.custom_jvp
 def filtered(own: Pass) -> tuple[Gaussian, Array]:
-    (mean, lower), likelihood = own.forward(filtering.step)
-    return Gaussian(mean, Full(lower)), likelihood
+    return _filtered(filtering.step, own)
 
 
 @filtered.defjvp
 def _filtered_jvp(primals: Any, tangents: Any) -> Any:
-    # The smoother's forward pass is slower, but its derivative is right under a diffuse prior.
-    def by_rotations(own: Pass) -> tuple[Gaussian, Array]:
-        (_, (mean, lower)), likelihood = own.forward(smoothing.forward)
-        return Gaussian(mean, Full(lower)), likelihood
-
-    return jax.jvp(by_rotations, primals, tangents)
+    return jax.jvp(partial(_filtered, filtering.careful_step), primals, tangents)
 
 
 def log_likelihood(own: Pass) -> Array:
@@ -137,16 +136,19 @@ def log_likelihood(own: Pass) -> Array:
 
 
 def smoothed(own: Pass) -> tuple[Gaussian, Array]:
-    (links, _), likelihood = own.forward(smoothing.forward)
+    (links, _), last = own.forward(smoothing.forward)
     mean, lower = scan(smoothing.backward, own.white(), None, links, own.depth, reverse=True)[1]
-    return Gaussian(mean, Full(lower)), likelihood
+    return Gaussian(mean, Full(lower)), last.total
 
 
 def drawn(own: Pass, normal: Array) -> Array:
     """Paths from the posterior, from standard normal numbers (..., T + 1, p)."""
-    # A path depends on which square roots it was drawn with.
-    rows = own.forward(smoothing.forward, split=rotations.triangular)[0][0], normal[..., 1:, :]
-    return scan(smoothing.draw, normal[..., 0, :], None, rows, own.depth, reverse=True)[1]
+    (links, _), last = own.forward(smoothing.forward)
+    size = normal.shape[-1:]
+    (first,) = primitive.run(smoothing.first_draw, [last.lower], [normal[..., 0, :]], [size])
+    return scan(smoothing.draw, first, None, (links, normal[..., 1:, :]), own.depth, reverse=True)[
+        1
+    ]
 
 
 def _leading(parts: Parts, *arrays: Array | None) -> list[Any]:
@@ -212,6 +214,9 @@ def least_spread(parts: Parts) -> Array:
     # The two may vary over different numbers of times, so each comes at its middle one.
     sensor, root, own = (
         a[..., a.shape[-3] // 2, :, :]
-        for a in (parts.observation, *(g.structure.factor() for g in parts[2::2]))
+        for a in (
+            parts.observation,
+            *(g.structure.factor() for g in (parts.transition_noise, parts.observation_noise)),
+        )
     )
     return jnp.sqrt((matmul(sensor, root) ** 2).sum(-1) + (own**2).sum(-1))

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -29,11 +28,8 @@ def check_types(initial: Any, transition: Any, observation: Any, is_initial: boo
 def link(name: str, given: LinearGaussian, state: Gaussian, varies: bool) -> tuple[Array, Gaussian]:
     """Its matrix and its noise, each with an axis for time, in the order of the state's columns."""
     try:
-        # Its own batch has time where the state's has not, so only one state is compared.
-        first = Gaussian(
-            jax.ShapeDtypeStruct((state.dim,), state.dtype), state.structure, state.columns
-        )  # pyright: ignore[reportArgumentType]
-        matrix, noise = given._checked(first), given.noise
+        matrix, noise = given._matrix_for(state), given.noise
+        checks.batch_shape(matrix=matrix.shape[:-2], noise=noise.batch_shape)
     except ValueError as error:
         raise ValueError(f"in the {name}, {error}") from None
     if name == "transition":
@@ -77,7 +73,7 @@ def shaped(z: Array, parts: Parts) -> Array:
 
 
 def after_rounding(parts: Parts, exact: Any, z: Array) -> Parts:
-    """`parts`, if rounding `exact` to `z` was small against the noise, as `rounding` judges that."""
+    """`parts`, if rounding `exact` to `z` was small against the noise. See `rounding`."""
     if exact is z or not narrowing.is_wider(exact, z.dtype) or not z.size:
         return parts
     spread, traced = series.least_spread(parts)[..., None, :], checks.is_traced(parts)
@@ -85,7 +81,8 @@ def after_rounding(parts: Parts, exact: Any, z: Array) -> Parts:
     if not traced and rounding.unit(np.float32(peak)) <= rounding.LIMIT * float(spread.min()):
         return parts
     # A few outliers may be rounded by any amount, so the median error counts.
-    error = np.ma.masked_array(abs(narrowing.lost(exact, z.dtype)).reshape(z.shape), np.isnan(z))
+    holes = np.isnan(np.asarray(z))
+    error = np.ma.masked_array(abs(narrowing.lost(exact, z.dtype)).reshape(z.shape), holes)
     error = np.ma.median(error, -2, keepdims=True).filled(0).astype(spread.dtype)
     error, spread = jnp.broadcast_arrays(error, spread)
     faults = (jnp.where(spread > 0, error / spread, 0) ** 2).sum((-2, -1)) > rounding.LIMIT**2

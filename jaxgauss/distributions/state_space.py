@@ -51,7 +51,7 @@ class StateSpace:
     """
 
     initial: Gaussian
-    """The first state, before its own observation. Variances up to 1e30 say that nothing is known."""
+    """The first state, before its observation. Variances up to 1e30 say that nothing is known."""
     transition: LinearGaussian
     """With a matrix (..., p, p)."""
     observation: LinearGaussian
@@ -71,7 +71,7 @@ class StateSpace:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The shape of the batch, without time. Indexing works on these axes."""
-        return checks.batch_shape(**self._parts().batch_shapes())
+        return checks.batch_shape("", **self._parts().batch_shapes())
 
     def filter(self, z: Any) -> States:
         """Each state given the z up to its own. `z` is (..., T, q), and NaN is a missing entry."""
@@ -103,7 +103,7 @@ class StateSpace:
         return self._named(found, parts.initial)
 
     def sample(self, key: Array, steps: int, shape: int | Sequence[int] = ()) -> Paths:
-        """States and observations at `steps` times, each of shape (*shape, *batch_shape, steps, ·)."""
+        """States and observations, of shape (*shape, *batch_shape, steps, p or q)."""
         steps, parts = checks.whole_number("steps", steps, 0), self._parts()
         series_checks.check_times(parts, steps, f"steps is {steps}")
         sizes = *self.batch_shape, steps + 1, sum(parts.observation.shape[-2:])
@@ -178,7 +178,7 @@ def _unit(dtype: np.dtype) -> Gaussian:
 
 @jax.jit
 def _gaps(z: Array) -> tuple[Array, Array, Array]:
-    """The entries that every series has, whether no series has others, and whether none is lacking."""
+    """The entries that every series has, whether no series has others, and whether that is all."""
     holes, axes = jnp.isnan(z), tuple(range(z.ndim - 2))
     some = holes.any(axes)
     return ~some, (some == holes.all(axes)).all(), ~some.any()

@@ -67,7 +67,7 @@ def _matrix(core: Shape) -> Shape:
 
 
 def _loop(step: _Step, depth: int, operands: Sequence[Array], in_place: bool = False) -> Any:
-    """Rows are read `in_place`, or from a copy that has them first, which is faster to transpose."""
+    """Rows are read `in_place`, or from a copy that has them first, which suits a gradient."""
     rows, rest = operands[: step.rows], operands[step.rows :]
     state, fixed = list(rest[: step.carried]), rest[step.carried :]
 
@@ -106,9 +106,9 @@ def scan(
 ) -> tuple[Any, Any]:
     """`state, output = function(state, fixed, row)` for each row. Gives the last state and outputs.
 
-    Every leaf has `depth` batch axes, which broadcast; then in `rows` and in the outputs, the axis of
-    the rows; and then is a matrix (r, c) or a point (k,). The step sees points as `run` shows them,
-    (n, k), so the work on matrices that several points share is done once. `function` is hashable.
+    Every leaf has `depth` batch axes, which broadcast; then in `rows` and in the outputs, the axis
+    of the rows; and then is a matrix (r, c) or a point (k,). The step sees points as `run` shows
+    them, (n, k), so work on matrices that points share is done once. `function` is hashable.
     """
     operands, structure = jax.tree.flatten((rows, state, fixed))
     operands, (count, carried) = (

@@ -161,8 +161,8 @@ def estimate(
         rows = [a[..., None, :] for a in (summary.mean, summary.mean_error, terms)]
         results = [(size, size), (1, size), (1, 1), (1, 1)]
         lower, mean, log_det, fine = run(_full_kernel, [root, *rows], [], results)
-        model, judged = Gaussian(mean[..., 0, :], Full(lower)), (log_det, fine != 0)
-        return _fit(model, *(a[..., 0, 0] for a in judged), count, empty, options, distance)
+        model, fine = Gaussian(mean[..., 0, :], Full(lower)), fine[..., 0, 0] != 0
+        return _fit(model, log_det[..., 0, 0], fine, count, empty, options, distance)
 
     mean = jnp.where(blank[..., None], jnp.nan, summary.mean + summary.mean_error)
     # An empty dataset's NaN must not flow back into the gradient of its neighbours' weights.

@@ -45,8 +45,8 @@ def fit_state_space(
 ) -> Fit[StateSpace]:
     """The maximum-likelihood model of each series in `z` (..., T, q), by EM from `init`.
 
-    NaN is a missing entry. Each series stops by itself. Each noise keeps its structure and its mean,
-    and a direction without noise stays so. The fit's `count` is that of the times with any entry.
+    NaN is a missing entry. Each series stops by itself. Each noise keeps its structure, its mean
+    and its directions without noise. The fit's `count` is that of the times with any entry.
 
     Args:
         learn: Any of "transition_noise", "observation_noise", "transition_matrix",
@@ -77,10 +77,10 @@ def fit_state_space(
 
 
 _EXPLANATIONS = {
-    Status.EMPTY: "the series has fewer than two times with data, or an entry that is never observed",
+    Status.EMPTY: "fewer than two times have data, or an entry is never observed",
     Status.NON_FINITE: "the series holds infinity, or init holds NaN",
     Status.SINGULAR: "the series has no density under the model, which leaves an entry no noise",
-    Status.COLLAPSED: "a noise shrank until the series had no density, as a constant series has none",
+    Status.COLLAPSED: "a noise shrank to the rounding of the data, as for a constant series",
 }
 
 

@@ -18,6 +18,7 @@ from jaxgauss.estimators import iteration
 from jaxgauss.kernels.factors import factor
 from jaxgauss.kernels.series import expectations, smoothing
 from jaxgauss.kernels.series.expectations import Later, Sums
+from jaxgauss.kernels.series.terms import State
 from jaxgauss.linalg import diagonal, matmul, rules
 
 FIELDS = {
@@ -41,9 +42,9 @@ def replaced(parts: Parts, found: dict[str, Any]) -> Parts:
     return parts._replace(**{FIELDS[name]: own for name, own in found.items()})
 
 
-def _expected(learn: tuple[str, ...], parts: Parts, z: Array) -> tuple[Later, Array]:
+def _expected(learn: tuple[str, ...], parts: Parts, z: Array) -> tuple[Later, State]:
     own = Pass.of(parts, z)
-    (links, _), likelihood = own.forward(smoothing.forward)
+    (links, _), ahead = own.forward(smoothing.forward)
     size = parts.initial.dim
 
     def zeros(*shape: int) -> Array:
@@ -63,7 +64,7 @@ def _expected(learn: tuple[str, ...], parts: Parts, z: Array) -> tuple[Later, Ar
         jax.tree.map(lambda a, rank=rank: a[..., None, :] if a.ndim == rank else a, tree)
         for tree, rank in [(start, 2), (own.fixed, 2), ((own.rows, links), 3)]
     )
-    return scan(method, start, fixed, rows, 1, reverse=True)[0], likelihood
+    return scan(method, start, fixed, rows, 1, reverse=True)[0], ahead
 
 
 def _regression_kernel(*sums: Array) -> Any:
@@ -82,7 +83,7 @@ def _factors_kernel(cov: Array, deviation: Array, loadings: Array) -> list[Array
 
 
 def _like(old: Covariance, cov: Array) -> Covariance:
-    """Of the structure of `old`, and the likeliest for, or likelier for, the second moment `cov`."""
+    """The likeliest of the structure of `old` for the second moment `cov`, or a step to it."""
     # Rounding must not give noise to a coordinate that has none.
     noisy = old.variance() > 0
     cov = jnp.where(noisy[..., None] & noisy[..., None, :], cov, 0)
@@ -106,10 +107,16 @@ def _change(new: Covariance, old: Covariance, scale: Covariance) -> Array:
     return (new.dense() - old.dense()) / unit[..., None] / unit[..., None, :]
 
 
+def _growth(new: Covariance, old: Covariance, predicted: Array) -> Array:
+    """A variance far below the `predicted` one hardly moves, even if it has far to grow."""
+    before = rules.nonzero(old.variance())
+    return jnp.maximum(new.variance() / before - 1, 0) * (predicted / before)
+
+
 def step(learn: tuple[str, ...], found: dict[str, Any], data: Any, _: Array | None) -> Any:
     given, z, empty = data
     parts, new, changes = replaced(given, found), {}, []
-    last, likelihood = _expected(learn, parts, z)
+    last, ahead = _expected(learn, parts, z)
     for name, sums in last.sums[0].items():
         count, noise = max(z.shape[1] - (name == "transition"), 1), getattr(parts, f"{name}_noise")
         rest = sums.noise
@@ -124,7 +131,13 @@ def step(learn: tuple[str, ...], found: dict[str, Any], data: Any, _: Array | No
             # The mean comes from the data, so that the fit is differentiable in it.
             own = _like(noise.structure, rest[:, None] / count)
             new[f"{name}_noise"] = Gaussian(getattr(given, f"{name}_noise").mean, own)
+            root = (
+                matmul(parts.observation[:, -1], ahead.lower)
+                if name == "observation"
+                else ahead.lower
+            )
             changes.append(_change(own, noise.structure, noise.structure))
+            changes.append(_growth(own, noise.structure, (root**2).sum(-1)[:, None]))
     if "initial" in learn:
         old, scale, root = parts.initial, given.initial.structure, last.state[..., 1:]
         new["initial"] = Gaussian(last.state[..., 0], _like(old.structure, matmul(root, root.mT)))
@@ -132,7 +145,7 @@ def step(learn: tuple[str, ...], found: dict[str, Any], data: Any, _: Array | No
         shift = (new["initial"].mean - old.mean) / rules.nonzero(jnp.sqrt(scale.variance()))
         changes += [shift, _change(new["initial"].structure, old.structure, scale)]
     gauge = iteration.largest(lax.stop_gradient(changes))
-    return new, jnp.where(empty | ~jnp.isfinite(likelihood), jnp.nan, gauge)
+    return new, jnp.where(empty | ~jnp.isfinite(ahead.total), jnp.nan, gauge)
 
 
 def collapsed(parts: Parts, z: Array) -> Array:

@@ -49,13 +49,13 @@ def fit_rolling(
     window, whatever their length. The options are those of `fit` that read each row once.
     """
     window, step = checks.whole_number("window", window, 1), checks.whole_number("step", step, 1)
-    *data, source = _read(x, covariance, ddof, mean, weights, shrinkage, missing)
-    if window > (shape := data[0].x.shape)[-2]:
+    data, error, options, source = _read(x, covariance, ddof, mean, weights, shrinkage, missing)
+    if window > (shape := data.x.shape)[-2]:
         raise ValueError(
-            f"window is {window:,}, but x has only {shape[-2]:,} rows; x must have shape (..., n, p),"
-            f" with the series first, then time, then the columns, and has shape {shape}"
+            f"window is {window:,}, but x has only {shape[-2]:,} rows; its shape {shape} must be"
+            " (..., n, p): the series, then time, then the columns"
         )
-    return reported(_rolling(*data, window=window, step=step), source, _EXPLANATIONS)
+    return reported(_rolling(data, error, options, window=window, step=step), source, _EXPLANATIONS)
 
 
 def fit_decaying(
@@ -71,8 +71,8 @@ def fit_decaying(
 ) -> Fit[Gaussian]:
     """After each row of `x` (..., n, p), `fit` of the rows so far, whose weights halve with age.
 
-    A row that is k steps old counts 2^(-k / halflife) times, as in pandas' `ewm(halflife=...)`, whose
-    `cov` is `ddof=1`. The batch gains a last axis of length n. It costs O(p²) a row.
+    A row that is k steps old counts 2^(-k / halflife) times, as in pandas' `ewm(halflife=...)`,
+    whose `cov` is `ddof=1`. The batch gains a last axis of length n. It costs O(p²) a row.
 
     The first fits have too few rows, as their `status` says, but they raise no warning. A NaN never
     decays, so leave it out with `missing="drop"`. The options are as for `fit_rolling`.
@@ -88,7 +88,7 @@ def fit_decaying(
 def _read(
     x: Any, covariance: str, ddof: Any, mean: Any, weights: Any, shrinkage: Any, missing: str
 ) -> tuple[Data, Any, Options, Source]:
-    """A series may wander far, so in place of an origin it keeps what rounding took from each row."""
+    """A series may wander far from any origin, so each row keeps what rounding took from it."""
     checks.option("covariance", covariance, ["full", "diagonal", "isotropic"])
     check_one_pass(missing, shrinkage)
     table = inputs.table(x, weights, mean)

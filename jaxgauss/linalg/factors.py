@@ -161,7 +161,7 @@ class _Triangularise(Operation):
         return 2 * lead * (width - lead) * (size + 4)
 
     def loops(self, machine: Machine, *matrices: Any) -> Any:
-        return loops.triangularise(machine, *matrices[:2])
+        return loops.triangularise(machine, *matrices[:3])
 
     def library(self, *matrices: Any) -> Array:
         return library.triangularise(*matrices)
@@ -170,15 +170,20 @@ class _Triangularise(Operation):
         return root_tangent(result, operands[:1], tangents[:1])
 
 
-def triangularise(matrix: Array, floor: Array) -> Array:
+def _share(like: Array, share: Array | None = None) -> Array:
+    return jnp.full(1, rules.rounding(like) if share is None else share, like.dtype)
+
+
+def triangularise(matrix: Array, floor: Array, share: Array | None = None) -> Array:
     """The canonical factor of `matrix` `matrix`ᵀ, found by rotating columns and never squaring.
 
     With q = len(floor), `matrix` is [[N, B], [C, L]]: N is q × q and canonical, and L is canonical
     or has no rows. Column j of C is zero wherever that of N is, and below it the triangle of L
     allows. Row j counts as dependent on those above it if no more than `floor[j]` is left of it.
+    An entry that cancels to a `share` of its terms, by default their rounding, becomes zero.
     Any rows after those of a square matrix are only rotated along, and then there is no derivative.
     """
-    return _Triangularise()(matrix, lax.stop_gradient(floor))
+    return _Triangularise()(matrix, *lax.stop_gradient((floor, _share(matrix, share))))
 
 
 def rotates_well(size: int, width: int, lead: int) -> bool:
@@ -206,5 +211,5 @@ def square_root(rows: Array, floor: Array, rank: Array | None = None) -> Array:
     """
     known = () if rank is None else (rank,)
     return _Triangularise()(
-        jnp.pad(rows, ((0, 0), (len(rows), 0))), lax.stop_gradient(floor), *known
+        jnp.pad(rows, ((0, 0), (len(rows), 0))), lax.stop_gradient(floor), _share(rows), *known
     )

@@ -45,7 +45,7 @@ def reflected(rows: Array) -> Array:
     return jnp.where(upper.diagonal()[:, None] < 0, -upper, upper).T
 
 
-def _rotated(matrix: Array, floor: Array) -> Array:
+def _rotated(matrix: Array, floor: Array, share: Array) -> Array:
     """The rotations of `loops.triangularise`, each on two whole columns."""
     size, lead = len(matrix), len(floor)
 
@@ -59,7 +59,7 @@ def _rotated(matrix: Array, floor: Array) -> Array:
             cleared = take(right, k)
             turn = rules.rotation(take(kept, j), take(cleared, j), dependent)
             cosine, sine, cleared = lax.optimization_barrier((*turn, cleared))
-            kept, cleared = rules.rotated(cosine, sine, kept, cleared)
+            kept, cleared = rules.rotated(cosine, sine, kept, cleared, share[0])
             return kept, put(right, cleared, k)
 
         # A repair often meets a low rank, and then most rows have nothing to rotate.
@@ -72,21 +72,21 @@ def _rotated(matrix: Array, floor: Array) -> Array:
     return jnp.tril(jnp.concatenate(columns)[:size].T)
 
 
-def triangularise(matrix: Array, floor: Array, rank: Array | None = None) -> Array:
+def triangularise(matrix: Array, floor: Array, share: Array, rank: Array | None = None) -> Array:
     if len(matrix) <= thresholds.LIBRARY_ORDER or len(matrix) > matrix.shape[1]:
-        return _rotated(matrix, floor)
+        return _rotated(matrix, floor, share)
     if rank is not None:
-        return _of_known_rank(matrix[:, len(matrix) :], floor, rank)
+        return _of_known_rank(matrix[:, len(matrix) :], floor, share, rank)
     peaks = rules.peak(matrix, 1)
     # Reflections keep a small column's digits only if the large columns come first.
     weight = abs(matrix / rules.nonzero(peaks)[:, None]).sum(0)
     lower = reflected(take(matrix.T, jnp.argsort(weight, descending=True)).T)
     # Rotations do better where most of a row cancelled, and they alone leave exact zeros.
     failed = (rules.rounding(peaks) ** 0.5 * peaks >= lower.diagonal()).any()
-    return repair(failed, lambda: _rotated(matrix, floor), lower)
+    return repair(failed, lambda: _rotated(matrix, floor, share), lower)
 
 
-def _of_known_rank(root: Array, floor: Array, rank: Array) -> Array:
+def _of_known_rank(root: Array, floor: Array, share: Array, rank: Array) -> Array:
     """The canonical factor, for a square `root` with `rank` independent columns and then zeros.
 
     Reflections find it if the dependent rows come last, so those are guessed and then moved there.
@@ -111,4 +111,6 @@ def _of_known_rank(root: Array, floor: Array, rank: Array) -> Array:
     lower = reflected(root)
     sound = is_canonical(lower, late)
     lower, sound = repair(~sound, moved_last, (lower, sound))
-    return repair(~sound, lambda: _rotated(jnp.pad(root, ((0, 0), (len(root), 0))), floor), lower)
+    return repair(
+        ~sound, lambda: _rotated(jnp.pad(root, ((0, 0), (len(root), 0))), floor, share), lower
+    )

@@ -134,7 +134,7 @@ def solve(machine: Machine, lower: Any, right: Any, triangular: bool) -> Any:
     return result
 
 
-def triangularise(machine: Machine, matrix: Any, floor: Any) -> Any:
+def triangularise(machine: Machine, matrix: Any, floor: Any, share: Any) -> Any:
     """By Givens rotations. See `linalg.triangularise`."""
     (size, width), (lead,) = matrix.shape, floor.shape
     machine.plan(lead * (width - lead) * (size + 4))
@@ -157,7 +157,7 @@ def triangularise(machine: Machine, matrix: Any, floor: Any) -> Any:
             turn = machine.apply(rules.rotation, a[j, j], a[j, k], dependent, *peak)
 
             def mix(i: Any) -> None:
-                a[i, j], a[i, k] = machine.apply(rules.rotated, *turn, a[i, j], a[i, k])
+                a[i, j], a[i, k] = machine.apply(rules.rotated, *turn, a[i, j], a[i, k], share[0,])
 
             machine.each(j, lead, mix)
             if size > lead:

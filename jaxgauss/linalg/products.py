@@ -66,13 +66,13 @@ def product(a: Array | Triangle, b: Array | Triangle) -> Array:
     return _Product((left_side, right_side))(left, right)
 
 
-def cancelled(whole: Array, a: Array | Triangle, b: Array | Triangle) -> Array:
-    """The product a b, which is `whole`, with zero where only rounding is left of its terms."""
+def cancelled(whole: Array, a: Array | Triangle, b: Array | Triangle, share: Any) -> Array:
+    """The product a b, which is `whole`, with zero where under a `share` of its terms is left."""
     terms = product(
         *(Triangle(abs(lax.stop_gradient(x)), side) for x, side in map(_marked, (a, b)))
     )
     # The tangent of such an entry is more than rounding, and stays.
-    residue = jnp.where(abs(whole) < rules.rounding(whole) * terms, whole, 0)
+    residue = jnp.where(abs(whole) < share * terms, whole, 0)
     return whole - lax.stop_gradient(residue)
 
 

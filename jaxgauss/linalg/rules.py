@@ -6,6 +6,7 @@ Every tolerance is relative, so rescaling a coordinate rescales the result and n
 import operator
 from collections.abc import Iterable
 from functools import reduce
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -78,15 +79,17 @@ def rotation(
     return jnp.where(still, 1, kept / length), jnp.where(still, 0, cleared / length)
 
 
-def rotated(cosine: Array, sine: Array, kept: Array, cleared: Array) -> tuple[Array, Array]:
+def rotated(
+    cosine: Array, sine: Array, kept: Array, cleared: Array, share: Any
+) -> tuple[Array, Array]:
     """Two columns after a rotation.
 
-    What cancels to rounding error becomes exactly zero: a later exact observation would otherwise
-    take the residue for information.
+    What cancels to less than this `share` of its terms becomes exactly zero: a later exact
+    observation would otherwise take the residue for information.
     """
     own = cosine * cleared
     rest = own - sine * kept
-    rest = jnp.where(abs(rest) < rounding(rest) * abs(own), 0, rest)
+    rest = jnp.where(abs(rest) < share * abs(own), 0, rest)
     return cosine * kept + sine * cleared, rest
 
 

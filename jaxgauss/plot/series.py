@@ -31,7 +31,7 @@ def band(
             line, with a gap where a state is NaN.
         data: Numbers (T,) to scatter on top, or a table (T, k) that has this coordinate.
         coordinate: By position or by name.
-        times: The T places on the horizontal axis, which may be dates.
+        times: The T places on the horizontal axis, which may be datetimes.
         color: One colour for all, in place of one for each series.
         ax: Where to draw. The default is pyplot's current axes.
     """

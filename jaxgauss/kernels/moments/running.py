@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 
 def _pooled(a: Running, weights: Array, mean: Array) -> tuple[Array, Array, Array]:
-    """The weights and the mean of both, and the row that the gap between them adds to the scatter."""
+    """The weights and the mean of both, and the row that their gap adds to the scatter."""
     total, count, other = a.weights + weights, a.weights[:, :1], weights[:, :1]
     # The mean moves from that of the heavier part, so a far row of slight weight costs no digits.
     swap = other > count

@@ -13,8 +13,8 @@ from jaxgauss import linalg
 from jaxgauss.engine.operations import repair
 from jaxgauss.kernels.moments.merge import accumulated
 from jaxgauss.kernels.series import smoothing
-from jaxgauss.kernels.series.filtering import Terms
 from jaxgauss.kernels.series.smoothing import Link, White
+from jaxgauss.kernels.series.terms import Terms
 from jaxgauss.kernels.updates import masked
 from jaxgauss.linalg import Triangle, outer, product
 
@@ -81,9 +81,8 @@ def step(later: Later, fixed: Terms, row: tuple[Terms, Link], *, independent: bo
         size = len(mean)
         ahead = later.state - jnp.pad(terms.transition_offset.T, ((0, 0), (0, size)))
         noise = jnp.pad(ahead, ((0, 0), (0, size))) - product(terms.transition, own)
-        new["transition"] = _sums(
-            *(jnp.where(later.exists == 0, 0, a) for a in (noise, own)), totals["transition"]
-        )
+        noise, own = (jnp.where(later.exists == 0, 0, a) for a in (noise, own))
+        new["transition"] = _sums(noise, own, totals["transition"])
     pairs = jax.tree.map(lambda a, b, term: accumulated((a, b), term), totals, errors, new)
     sums = jax.tree.transpose(jax.tree.structure(new), None, pairs) if new else later.sums
     return Later(white, state, jnp.ones_like(later.exists), sums), None

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgauss.kernels.factors import roots
-from jaxgauss.kernels.series.filtering import Terms
+from jaxgauss.kernels.series.terms import Terms
 from jaxgauss.kernels.updates import update
 from jaxgauss.linalg import product
 

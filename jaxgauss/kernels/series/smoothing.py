@@ -16,10 +16,9 @@ from jaxgauss.engine.operations import repair
 from jaxgauss.kernels.factors import roots
 from jaxgauss.kernels.factors.dependence import may_lack_rank
 from jaxgauss.kernels.factors.roots import Stack
-from jaxgauss.kernels.series import rotations
-from jaxgauss.kernels.series.filtering import State, Terms
-from jaxgauss.kernels.updates import update
-from jaxgauss.linalg import Triangle, diagonal, product
+from jaxgauss.kernels.series.terms import State, Terms
+from jaxgauss.kernels.updates import observe, rotations, update
+from jaxgauss.linalg import Triangle, diagonal, product, rules
 
 
 class Link(NamedTuple):
@@ -39,52 +38,53 @@ class White(NamedTuple):
     lower: Array
 
 
-def _times(lower: Array, other: Array) -> Array:
-    return linalg.cancelled(
-        product(Triangle(lower), Triangle(other)), Triangle(lower), Triangle(other)
-    )
+def _times(a: Array | Triangle, lower: Array, share: Any) -> Array:
+    return linalg.cancelled(product(a, Triangle(lower)), a, Triangle(lower), share)
 
 
-def _updated(
-    split: Any, lower: Array, terms: Terms, independent: bool
-) -> tuple[Array, Array, Array]:
-    """The factor of z, and v in terms of the whitened z and of the u that whitens what is left."""
-    matrix, noise = terms.sensor(independent)
-    (_, rows, *_), rank = update.joint(matrix, lower, noise)
-    seen, turn = split(noise, rows, rank.floor)
+def _image(matrix: Array, lower: Array, noise: Array, diffuse: Array, share: Array) -> Stack:
+    stack = update.image(matrix, lower, noise)
 
-    def without_repeats() -> Any:
-        kept = rank.independent(jnp.concatenate([noise, rows], 1))
-        return split(*jnp.split(kept, [len(noise)], 1), jnp.zeros_like(rank.floor))
+    def cleaned() -> Array:
+        # Times a diffuse direction, even the 6e-17 that float64 gives for cos(π/2) is not small.
+        slight = abs(matrix) < 2e-15 * rules.peak(matrix, 1)[:, None]
+        return _times(matrix - lax.stop_gradient(jnp.where(slight, matrix, 0)), lower, share)
 
-    seen, turn = repair(rank.doubtful(seen), without_repeats, (seen, turn))
-    return seen, turn[:, : len(seen)], turn[:, len(seen) :]
+    return stack._replace(rows=repair(diffuse, cleaned, stack.rows, light=True))
 
 
-def _predicted(split: Any, lower: Array, terms: Terms) -> tuple[Array, Array]:
-    """The next factor, and u in terms of the next v and of w, for a state of `lower` u."""
-    stack = update.image(terms.transition, lower, noise := terms.transition_noise)
-    found = split(noise, stack.rows, stack.floor)
+def _predicted(stack: Stack, share: Array) -> tuple[Array, Array]:
+    """The next factor, and u in terms of the next v and of w, for a state of its factor times u."""
+    noise, rows, floor, source = stack
+    assert noise is not None and source is not None
+    found = rotations.partly(noise, rows, floor, share)
 
     def rank_kept() -> Any:
         pivots = diagonal(roots.factor(lax.stop_gradient(stack)))
-        return split(noise, stack.rows, jnp.where(pivots == 0, jnp.inf, 0 * pivots))
+        return rotations.partly(noise, rows, jnp.where(pivots == 0, jnp.inf, 0 * pivots), share)
 
-    assert stack.source is not None
-    doubtful = may_lack_rank(found[0], stack.floor, diagonal(noise), stack.source)
-    return repair(doubtful, rank_kept, found)
+    return repair(may_lack_rank(found[0], floor, diagonal(noise), source), rank_kept, found)
 
 
 def forward(
-    state: State, fixed: Terms, row: Terms, *, independent: bool, split: Any = rotations.free
+    state: State, fixed: Terms, row: Terms, *, independent: bool
 ) -> tuple[State, tuple[Link, Any]]:
-    """Also gives what `filtering.step` does. `split` is a function of `rotations`."""
+    """Also gives the filtered mean and factor."""
     terms = row.completed(fixed)
-    seen, gain, left = _updated(split, state.lower, terms, independent)
+    # The rounding of a diffuse direction builds up over steps, so it takes a wider margin.
+    diffuse, eps = state.is_diffuse(terms), float(jnp.finfo(state.lower.dtype).eps)
+    share = jnp.where(
+        diffuse, eps**0.65, jnp.asarray(rules.rounding(state.lower), state.lower.dtype)
+    )
+    matrix, noise = terms.sensor(independent)
+    _, rows, floor, source = _image(matrix, state.lower, noise, diffuse, share)
+    seen, turn = observe.split(rotations.partly, noise, rows, observe.Rank(floor, source), share)
+    gain, left = jnp.split(turn, [len(seen)], 1)
     white = linalg.solve(linalg.with_unit_pivots(seen), terms.residual(state.mean))
-    shift, lower = product(gain, white), _times(state.lower, left)
+    shift, lower = product(gain, white), _times(Triangle(state.lower), left, share)
     mean = state.mean + product(Triangle(state.lower), shift).T
-    ahead, turn = _predicted(split, lower, terms)
+    stack = _image(terms.transition, lower, terms.transition_noise, diffuse, share)
+    ahead, turn = _predicted(stack, share)
     link, noise = jnp.split(product(Triangle(left), turn), 2, 1)
     total = state.with_evidence((white**2).sum(0), rotations.log_determinant(seen), terms)
     outputs = Link(state.mean, state.lower, shift.T, link, noise), (mean, rotations.settled(lower))
@@ -105,11 +105,20 @@ def coloured(white: Array, link: Link) -> Array:
 def backward(later: White, _: None, link: Link) -> tuple[White, Any]:
     """Gives the smoothed mean and factor."""
     white = earlier(later, link)[0]
-    return white, (coloured(white.mean, link), rotations.settled(_times(link.lower, white.lower)))
+    return white, (
+        coloured(white.mean, link),
+        rotations.settled(_times(Triangle(link.lower), white.lower, rules.rounding(white.lower))),
+    )
 
 
 def draw(later: Array, _: None, row: tuple[Link, Array]) -> tuple[Array, Array]:
     """One step of a path from the posterior, given standard normal numbers."""
     link, normal = row
+    normal = rotations.aligned(product(Triangle(link.lower), Triangle(link.noise)), normal)
     white = link.shift + product(later, link.link.T) + product(normal, link.noise.T)
     return white, coloured(white, link)
+
+
+def first_draw(lower: Array, normal: Array) -> list[Array]:
+    """Of v after the last time, whose predicted factor is `lower`."""
+    return [rotations.aligned(lower, normal)]

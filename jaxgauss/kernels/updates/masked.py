@@ -17,7 +17,7 @@ from jaxgauss.kernels.factors import roots
 from jaxgauss.kernels.factors.roots import Stack
 from jaxgauss.kernels.factors.triangles import lower_part
 from jaxgauss.kernels.updates import update
-from jaxgauss.kernels.updates.observe import Joint, Rank, rotate, seen_factor, tangent
+from jaxgauss.kernels.updates.observe import Joint, Rank, rotate, tangent
 from jaxgauss.linalg import diagonal, outer, product
 
 
@@ -80,10 +80,12 @@ def imputed(lower: Array, seen: Array, residual: Array) -> tuple[Array, Array]:
 
 @imputed.defjvp
 def _imputed_jvp(primals: Any, tangents: Any) -> Any:
-    (lower, seen, residual), (d_lower, _, d_residual) = primals, tangents
-    found, marginal = imputed(*primals), seen_factor(*_observations(lower, seen))
-    rows = (lower * seen, lower, residual), (d_lower * seen, d_lower, d_residual)
-    change = tangent(found[0], marginal, *rows)
+    found, seen = imputed(*primals), primals[1]
+
+    def problem(lower: Array, residual: Array) -> Any:
+        return *_observations(lower, seen), residual
+
+    change = tangent(found[0], *jax.jvp(problem, primals[::2], tangents[::2]))
     return found, (change.lower * (1 - seen), change.shift)
 
 

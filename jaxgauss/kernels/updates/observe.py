@@ -1,6 +1,5 @@
 """The one update behind conditionals and posteriors."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +12,9 @@ from jaxgauss.engine import thresholds
 from jaxgauss.engine.fusion import short_sum
 from jaxgauss.engine.operations import repair
 from jaxgauss.kernels.densities.density import overflowed
-from jaxgauss.kernels.factors import dependence, roots
+from jaxgauss.kernels.factors import dependence
 from jaxgauss.kernels.factors.dependence import Source
-from jaxgauss.kernels.factors.roots import Stack
+from jaxgauss.kernels.updates import rotations
 from jaxgauss.linalg import Triangle, diagonal, outer, product, rules
 
 _DOUBT = 0.01
@@ -75,27 +74,14 @@ class Update(NamedTuple):
     log_determinant: Array
 
 
-def _redone(joint: Joint, rank: Rank, usual: list[Array]) -> list[Array]:
-    """`usual`, which is [S] or [S, K, R], or if that is doubtful the same without repeated rows."""
-
-    def again() -> list[Array]:
-        rows = joint.rows()[: len(usual)]
-        stacked = jnp.concatenate([rank.independent(rows[0]), *rows[1:]])
-        whole = linalg.square_root(stacked, jnp.zeros_like(stacked[:, 0]))
-        return _blocks(whole, len(usual[0]))[: len(usual)]
-
-    return repair(rank.doubtful(usual[0]), again, usual)
+def _without_repeats(joint: Joint, rank: Rank) -> list[Array]:
+    above, below = joint.rows()
+    stacked = jnp.concatenate([rank.independent(above), below])
+    return _blocks(linalg.square_root(stacked, jnp.zeros_like(stacked[:, 0])), len(above))
 
 
 def _blocks(whole: Array, count: int) -> list[Array]:
     return [whole[:count, :count], whole[count:, :count], whole[count:, count:]]
-
-
-def seen_factor(joint: Joint, rank: Rank) -> Array:
-    """The S of `rotate`."""
-    assert joint.seen_by_hidden is not None
-    seen = roots.factor(Stack(joint.seen, joint.seen_by_hidden, rank.floor))
-    return _redone(joint, rank, [seen])[0]
 
 
 def rotate(joint: Joint, rank: Rank, residual: Array) -> Update:
@@ -108,7 +94,8 @@ def rotate(joint: Joint, rank: Rank, residual: Array) -> Update:
         whole = linalg.triangularise(jnp.concatenate(joint.rows()), rank.floor)
         seen, gain, lower = _blocks(whole, len(seen))
     assert gain is not None
-    seen, gain, lower = _redone(joint, rank, [seen, gain, lower])
+    again = partial(_without_repeats, joint, rank)
+    seen, gain, lower = repair(rank.doubtful(seen), again, [seen, gain, lower])
     white = linalg.solve(linalg.with_unit_pivots(seen), residual)
     return Update(lower, product(gain, white), short_sum(white**2), linalg.log_determinant(seen))
 
@@ -140,29 +127,39 @@ def _inform(joint: Joint, rank: Rank, residual: Array) -> Update:
     return repair(~sound, partial(rotate, joint, rank, residual), found)
 
 
-def tangent(
-    lower: Array, seen: Array, primals: Sequence[Array], tangents: Sequence[Array]
-) -> Update:
-    """The change of an update with the new factor `lower`, where the seen part's factor is `seen`.
+def split(method: Any, head: Array, rows: Array, rank: Rank, share: Array) -> tuple[Array, Array]:
+    """A `method` of `rotations` for the seen rows, without any that only repeat others."""
+    seen, turn = method(head, rows, rank.floor, share)
 
-    `primals` are the square root's seen rows P and hidden rows H, and the residual r. Q = S⁻¹ P has
-    orthonormal rows, the gain is G S⁻¹ with G = H Qᵀ, and M = H - G Q is a root of the new
-    covariance. That gain makes M Mᵀ least, so its own change drops out: dM = dH - G S⁻¹ dP.
+    def without_repeats() -> Any:
+        kept = rank.independent(jnp.concatenate([head, rows], 1))
+        return method(*jnp.split(kept, [len(head)], 1), jnp.zeros_like(rank.floor), share)
+
+    return repair(rank.doubtful(seen), without_repeats, (seen, turn))
+
+
+def tangent(lower: Array, primals: Any, tangents: Any) -> Update:
+    """The change of `update(*primals)`, whose new factor is `lower`.
+
+    With the seen rows [S, 0] Θᵀ and the hidden rows H, the gain is H Θ₁ S⁻¹, and H Θ₂ is a root of
+    the new covariance. Nothing is subtracted from H, which may be far larger than that root.
     """
-    (above, below, residual), (d_above, d_below, d_residual) = primals, tangents
-    inverse = linalg.inverse(linalg.with_unit_pivots(seen))
-    whitener = Triangle(jnp.where((diagonal(seen) != 0)[:, None], inverse, 0))
-    basis, turned, white, d_white = (
-        product(whitener, a) for a in (above, d_above, residual, d_residual)
-    )
-    gain, source = product(below, basis.T), product(basis.T, white)
-    rest, d_rest = below - product(gain, basis), d_below - product(gain, turned)
-    return Update(
-        linalg.root_tangent(lower, [rest], [d_rest]),
-        product(d_rest, source) + product(rest, product(turned.T, white)) + product(gain, d_white),
-        2 * (white * (d_white - product(turned, source))).sum(0),
-        2 * (turned * basis).sum(),
-    )
+
+    def by_rotations(joint: Joint, rank: Rank, residual: Array) -> Update:
+        (above, below), count = joint.rows(), len(joint.seen)
+        share = jnp.asarray(rules.rounding(above), above.dtype)
+        seen, turn = split(rotations.whole, *jnp.split(above, [count], 1), rank, share)
+        white = linalg.solve(linalg.with_unit_pivots(seen), residual)
+        if joint.hidden_by_seen is None:
+            below, turn = Triangle(joint.hidden), turn[count:]
+        shift, root = (
+            product(below, product(turn[:, :count], white)),
+            product(below, turn[:, count:]),
+        )
+        return Update(root, shift, (white**2).sum(0), rotations.log_determinant(seen))
+
+    found, moved = jax.jvp(by_rotations, primals, tangents)
+    return moved._replace(lower=linalg.root_tangent(lower, [found.lower], [moved.lower]))
 
 
 @jax.custom_jvp
@@ -176,8 +173,7 @@ def _coupled(joint: Joint, rank: Rank, residual: Array) -> Update:
 @_coupled.defjvp
 def _coupled_jvp(primals: Any, tangents: Any) -> tuple[Update, Update]:
     found = _coupled(*primals)
-    rows, moved = ([*joint.rows(), residual] for joint, _, residual in (primals, tangents))
-    return found, tangent(found.lower, seen_factor(*primals[:2]), rows, moved)
+    return found, tangent(found.lower, primals, tangents)
 
 
 def update(joint: Joint, rank: Rank, residual: Array) -> Update:

@@ -97,7 +97,10 @@ def joint(matrix: Array, lower: Array, noise: Array) -> tuple[Joint, Rank]:
     error = rules.rounding(rows) ** 2 * (matrix**2).sum() * (lower**2).sum()
     diffuse = error > rules.rounding(rows) * (diagonal(noise) ** 2).min()
     rows = repair(
-        diffuse, partial(linalg.cancelled, rows, matrix, Triangle(lower)), rows, light=True
+        diffuse,
+        partial(linalg.cancelled, rows, matrix, Triangle(lower), rules.rounding(rows)),
+        rows,
+        light=True,
     )
     return Joint(noise, rows, None, lower), Rank(floor, source)
 
