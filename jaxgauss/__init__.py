@@ -22,7 +22,7 @@ from jaxgauss.estimators.stream import fit_stream
 from jaxgauss.estimators.windows import fit_decaying, fit_rolling
 from jaxgauss.status import FitError, FitWarning, Status
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 export.register()
 

@@ -19,7 +19,7 @@ class Status(enum.IntEnum):
     NOT_CONVERGED = 5
     """An iteration stopped at `max_iter`."""
     COLLAPSED = 6
-    """A component of a mixture shrank onto its floor, or has no rows."""
+    """A mixture's component shrank onto its floor or has no rows, or a series' noise vanished."""
 
 
 EXPLANATIONS = {

@@ -26,11 +26,11 @@ def test_the_nile_beside_series_that_fail(capsys):
     gaps, huge = FLOW.copy(), FLOW.copy()
     gaps[20:40] = gaps[60:80] = np.nan
     huge[3] = np.inf
-    z = np.stack([FLOW, gaps, np.nan * FLOW, huge, 0 * FLOW + 5])[..., None]
-    with pytest.warns(jg.FitWarning, match="3 of 5"):
+    z = np.float32([FLOW, gaps, np.nan * FLOW, huge, 0 * FLOW + 5, FLOW + 2e8])[..., None]
+    with pytest.warns(jg.FitWarning, match="4 of 6"):
         fit = jg.fit_state_space(z, local_level(1000, 10_000, 1e30), progress=True)
     names = [jg.Status(own).name for own in fit.status.tolist()]
-    assert names == ["OK", "OK", "EMPTY", "NON_FINITE", "COLLAPSED"]
+    assert names == ["OK", "OK", "EMPTY", "NON_FINITE", "COLLAPSED", "LOW_PRECISION"]
     np.testing.assert_allclose(variances(fit.model[:2]), [[15099, 1469], [17900, 685.8]], 4e-4)
     assert fit.iterations[0] != fit.iterations[1] and fit.count[:2].tolist() == [100, 60]
     assert fit.parameters == 2 and "steps" in capsys.readouterr().err

@@ -225,3 +225,19 @@ def test_debug_nans_stops_a_sharded_call(kind):
         assert_same(jg.logpdf(x, np.ones(2), np.eye(2)), -np.log(2 * np.pi))
         with pytest.raises(FloatingPointError, match="nan"):
             jg.logpdf(x, np.ones(2), np.ones((2, 2)))
+
+
+@sharded
+@every_kind
+def test_series_stay_on_their_devices(kind):
+    link = jg.LinearGaussian(np.eye(2) / 2, jg.Gaussian.isotropic([0, 0], 1))
+    model, z = jg.StateSpace(link.noise, link, link), clusters((6, 40, 2))
+
+    def job(z):
+        (states, likelihood), learnt = model.smooth(z), jg.fit_state_space(z, model, max_iter=3)
+        windows = jg.fit_rolling(z, 9), jg.fit_decaying(z, 5)
+        return states.cov, likelihood, learnt.log_likelihood, *(own.model.cov for own in windows)
+
+    found, compiled = run(kind, job, z, P("d"), P("d"))
+    assert_same(found, jax.jit(job)(z))
+    assert exchanged(compiled) == 0

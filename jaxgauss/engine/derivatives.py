@@ -78,18 +78,27 @@ class Pullback:
                 for a, rank in zip(known, self.ranks, strict=False)
             ]
 
-        def evaluate(*linear: Array) -> list[Array]:
+        kernel, places = self.kernel, [i for i, _ in self.inputs]
+        start = [jnp.zeros(leading + own.in_kernel(count), dtype) for _, own in self.inputs]
+        if isinstance(kernel, Pushforward) and count == 1:
+            primals = len(known) + len(places) - len(kernel.moving)
+            if places[0] >= primals:
+                # Differentiating the kernel itself spares its loops from pushing zeros forward.
+                kernel, places = kernel.kernel, [kernel.moving[i - primals] for i in places]
+                start = [known[i] for i in places]
+                known = [known[i] for i in range(primals) if i not in places]
+
+        def evaluate(*moving: Array) -> list[Array]:
             operands = list(known)
-            for (i, _), a in zip(self.inputs, linear, strict=True):
+            for i, a in zip(places, moving, strict=True):
                 operands.insert(i, a)
-            values = self.kernel(*operands)
+            values = kernel(*operands)
             return [
                 jnp.broadcast_to(values[i], leading + own.in_kernel(count))
                 for i, own in self.outputs
             ]
 
-        zeros = [jnp.zeros(leading + own.in_kernel(count), dtype) for _, own in self.inputs]
-        pulled = jax.vjp(evaluate, *zeros)[1](list(cotangents))
+        pulled = jax.vjp(evaluate, *start)[1](list(cotangents))
         # A failed problem that the caller masked out must not put 0 * NaN into shared parameters.
         masked = _all_zero(cotangents, (-2, -1))
         return [jnp.where(masked & jnp.isnan(a), 0, a) for a in pulled]

@@ -117,7 +117,7 @@ def scan(
     )
     cores = tuple(a.shape[depth + (i < count) :] for i, a in enumerate(operands))
     # Matrices have no axis of this length, so it shows which results are points.
-    mark = 1 + max(map(math.prod, cores)) ** 2
+    mark = 1 + 2 * max(map(max, cores))
     types = [jax.ShapeDtypeStruct((mark, *own)[-2:], operands[0].dtype) for own in cores]
     with partition.no_mesh():
         row, *others = structure.unflatten(types)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgauss import checks
-from jaxgauss.distributions import batch, series
+from jaxgauss.distributions import batch, rounding, series
 from jaxgauss.distributions.series import Parts
 from jaxgauss.distributions.state_space import StateSpace
 from jaxgauss.engine import shards
@@ -113,13 +113,13 @@ def _fit(parts: Parts, z: Array, *, plan: _Plan) -> Fit:
     found = _differentiable(step, plan.max_iter, outcome.parameters, data)
     parts = state_space_step.replaced(parts, found)
     likelihood = series.log_likelihood(series.Pass.of(parts, z))
+    coarseness = state_space_step.coarseness(*lax.stop_gradient((parts, z)))
     causes = {
         Status.EMPTY: empty,
         Status.NON_FINITE: invalid,
         Status.SINGULAR: outcome.broken & (outcome.iterations == 0),
-        Status.COLLAPSED: outcome.broken
-        | jnp.isnan(likelihood)
-        | state_space_step.collapsed(parts, z),
+        Status.COLLAPSED: outcome.broken | jnp.isnan(likelihood) | (coarseness > 0.25),
+        Status.LOW_PRECISION: coarseness > rounding.LIMIT,
         Status.NOT_CONVERGED: ~outcome.converged,
     }
     failed = empty | invalid

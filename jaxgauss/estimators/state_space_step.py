@@ -148,8 +148,8 @@ def step(learn: tuple[str, ...], found: dict[str, Any], data: Any, _: Array | No
     return new, jnp.where(empty | ~jnp.isfinite(ahead.total), jnp.nan, gauge)
 
 
-def collapsed(parts: Parts, z: Array) -> Array:
-    """Whether the model predicts an entry of z to within the rounding of the data."""
+def coarseness(parts: Parts, z: Array) -> Array:
+    """The rounding of z over the spread with which the model predicts it, at the worst entry."""
     spread, size = series.least_spread(parts), jnp.where(jnp.isnan(z), 0, abs(z))
     typical = size.sum(1) / rules.nonzero((size > 0).sum(1).astype(z.dtype))
-    return ((spread > 0) & (spread < 4 * rounding.unit(typical))).any(-1)
+    return jnp.where(spread > 0, rounding.unit(typical) / spread, 0).max(-1)
