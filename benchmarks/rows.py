@@ -67,7 +67,7 @@ ROWS = [
     Row("mixture_diagonal", 1, 128, 2**15, 256),
     Row("fit_few_hard", 2**15, 8, 128),
     Row("fit_all_hard", 2**15, 8, 128),
-    *(Row(work, 10_000, size, 400 // size) for work in SERIES[:3] for size in (2, 4, 8, 16)),
+    *(Row(work, 10_000, size, 400 // size) for work in SERIES[:3] for size in (4, 16)),
     *(Row(work, 1, size, 20_000) for work in SERIES[:2] for size in (4, 16)),
     Row("filter_shared", 10_000, 4, 100),
     *(Row(work, 4000 // size**2 * 4, size, 1000, 100) for work in SERIES[4:] for size in (4, 16)),

@@ -148,7 +148,7 @@ def tangent(lower: Array, primals: Any, tangents: Any) -> Update:
     def by_rotations(joint: Joint, rank: Rank, residual: Array) -> Update:
         (above, below), count = joint.rows(), len(joint.seen)
         share = jnp.asarray(rules.rounding(above), above.dtype)
-        seen, turn = split(rotations.whole, *jnp.split(above, [count], 1), rank, share)
+        seen, turn = split(rotations.whole, joint.seen, above[:, count:], rank, share)
         white = linalg.solve(linalg.with_unit_pivots(seen), residual)
         if joint.hidden_by_seen is None:
             below, turn = Triangle(joint.hidden), turn[count:]
