@@ -84,7 +84,7 @@ _EXPLANATIONS = {
 }
 
 
-def _parameters(parts: Parts, learn: tuple[str, ...]) -> int:
+def _free_parameters(parts: Parts, learn: tuple[str, ...]) -> int:
     def count(name: str, own: Any) -> int:
         if name.endswith("matrix"):
             return math.prod(own.shape[-2:])
@@ -106,7 +106,7 @@ def _fit(parts: Parts, z: Array, *, plan: _Plan) -> Fit:
     invalid = jnp.isinf(z).any((1, 2)) | jnp.isnan(iteration.largest(parts))
 
     step = partial(state_space_step.step, learn)
-    start, data = {name: getattr(parts, FIELDS[name]) for name in learn}, (parts, z, empty)
+    start, data = state_space_step.parameters(parts, learn), (parts, z, empty)
     outcome = iteration.iterate(
         step, start, data, plan.max_iter, plan.tol, advance if plan.progress else None
     )
@@ -131,7 +131,7 @@ def _fit(parts: Parts, z: Array, *, plan: _Plan) -> Fit:
         log_likelihood=jnp.where(failed, jnp.nan, likelihood),
         iterations=outcome.iterations,
         shrinkage=jnp.zeros_like(count),
-        parameters=_parameters(parts, learn),
+        parameters=_free_parameters(parts, learn),
     )
     return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), fit)
 

@@ -38,8 +38,17 @@ def varies(part: Any) -> bool:
     return any(a.shape[len(part.batch_shape) - 1] != 1 for a in jax.tree.leaves(part.structure))
 
 
+def parameters(parts: Parts, learn: tuple[str, ...]) -> dict[str, Any]:
+    """What is learnt. Of a noise, that is only the covariance."""
+    found = {name: getattr(parts, FIELDS[name]) for name in learn}
+    return {name: own.structure if name.endswith("noise") else own for name, own in found.items()}
+
+
 def replaced(parts: Parts, found: dict[str, Any]) -> Parts:
-    return parts._replace(**{FIELDS[name]: own for name, own in found.items()})
+    def part(name: str, own: Any) -> Any:
+        return Gaussian(getattr(parts, name).mean, own) if name.endswith("noise") else own
+
+    return parts._replace(**{FIELDS[name]: part(name, own) for name, own in found.items()})
 
 
 def _expected(learn: tuple[str, ...], parts: Parts, z: Array) -> tuple[Later, State]:
@@ -128,9 +137,7 @@ def step(learn: tuple[str, ...], found: dict[str, Any], data: Any, _: Array | No
             effect = (matmul(change, sums.state) * change).sum(-1)
             changes.append(jnp.sqrt(abs(effect) / rules.nonzero(diagonal(sums.noise))))
         if f"{name}_noise" in learn:
-            # The mean comes from the data, so that the fit is differentiable in it.
-            own = _like(noise.structure, rest[:, None] / count)
-            new[f"{name}_noise"] = Gaussian(getattr(given, f"{name}_noise").mean, own)
+            new[f"{name}_noise"] = own = _like(noise.structure, rest[:, None] / count)
             root = (
                 matmul(parts.observation[:, -1], ahead.lower)
                 if name == "observation"
