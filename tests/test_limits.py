@@ -51,7 +51,8 @@ def test_the_vendors_solve_gets_few_columns_at_a_time():
     def divergences(lower, many):
         return jg.kl_divergence(*(jg.Gaussian.from_cholesky(0, a) for a in (many, lower)))
 
-    text = for_cuda(divergences, typed(30, 30), typed(100_000, 30, 30))
+    with jg.backend("xla"):
+        text = for_cuda(divergences, typed(30, 30), typed(100_000, 30, 30))
     shapes = re.findall(r"triangular_solve.*-> tensor<(?:\d+x)*(\d+)x(\d+)xf32", text)
     assert max(int(n) for shape in shapes for n in shape) == libraries._COLUMNS
 
